@@ -1,0 +1,18 @@
+/* fusegrad: train convolutional networks from plain C. This header includes the whole public API. */
+#ifndef FUSEGRAD_H
+#define FUSEGRAD_H
+
+#include "fusegrad/autograd.h"
+#include "fusegrad/context.h"
+#include "fusegrad/gradcheck.h"
+#include "fusegrad/layers.h"
+#include "fusegrad/models.h"
+#include "fusegrad/module.h"
+#include "fusegrad/norm.h"
+#include "fusegrad/ops.h"
+#include "fusegrad/optimizer.h"
+#include "fusegrad/step.h"
+#include "fusegrad/tensor.h"
+#include "fusegrad/window.h"
+
+#endif

@@ -1,0 +1,75 @@
+/* Batch norm, and the pieces that let it ride along with its neighbours instead of making passes of its own.
+ *
+ * The op that writes z also measures each channel's mean and variance. The op that reads z applies
+ *     activation((z - mean) / sqrt(variance + epsilon) * weight + bias)
+ * as it loads. All of these are ordinary inputs and outputs, so backward needs no special case.
+ * Sequential modules pick this path by themselves.
+ *
+ * Per-channel vectors are [C], and f32 when z is f32, bf16 or f16. */
+#ifndef FUSEGRAD_NORM_H
+#define FUSEGRAD_NORM_H
+
+#include "window.h"
+
+FG_BEGIN_DECLS
+
+typedef enum { FG_IDENTITY, FG_RELU, FG_RELU6 } fg_activation;
+
+/* The formula above, not yet applied. */
+typedef struct {
+    size_t size;
+    fg_tensor mean, variance;
+    fg_tensor weight, bias; /* default: 1 and 0 */
+    double epsilon;         /* default 1e-5 */
+    fg_activation activation;
+    char end_;
+} fg_norm_options;
+#define FG_NORM(...) FG_OPTIONS(fg_norm_options, __VA_ARGS__)
+
+/* Running statistics, moved in place towards the batch's mean and unbiased variance.
+ * A channel whose moments are not finite is left as it was. */
+typedef struct {
+    size_t size;
+    fg_tensor mean, variance;
+    fg_tensor batches; /* an FG_I64 scalar that counts the updates; optional */
+    double momentum;   /* default 0.1 */
+    char end_;
+} fg_running_options;
+#define FG_RUNNING(...) FG_OPTIONS(fg_running_options, __VA_ARGS__)
+
+/* z [N,C,...] with each channel's mean and (biased) variance */
+typedef struct {
+    fg_tensor z, mean, variance;
+} fg_measured;
+
+/* Measures x. Go on with the z that it returns: then all three gradients join in one pass. */
+fg_measured fg_moments(fg_tensor x, const fg_running_options *running);
+/* Applies a norm to z [N,C,...]. A residual (or FG_NONE) is added before the activation. */
+fg_tensor fg_affine_act(fg_tensor z, const fg_norm_options *norm, fg_tensor residual);
+
+typedef struct {
+    size_t size;
+    const fg_norm_options *input_norm; /* applied to x; the padding is zero after it */
+    bool measure;                      /* otherwise mean and variance are FG_NONE */
+    const fg_running_options *running; /* needs measure */
+    char end_;
+} fg_fusion_options;
+#define FG_FUSION(...) FG_OPTIONS(fg_fusion_options, __VA_ARGS__)
+
+/* fg_moments(fg_conv2d(fg_affine_act(x))) as one op, which saves only x and z. */
+fg_measured fg_conv2d_fused(fg_tensor x, fg_tensor weight, fg_tensor bias, const fg_window_options *window,
+                            const fg_fusion_options *fusion);
+
+typedef struct {
+    size_t size;
+    double epsilon, momentum; /* defaults 1e-5 and 0.1 */
+    char end_;
+} fg_batch_norm_options;
+#define FG_BATCH_NORM(...) FG_OPTIONS(fg_batch_norm_options, __VA_ARGS__)
+
+/* x [N,C,...]. weight and bias may be FG_NONE, and in training the running statistics too. */
+fg_tensor fg_batch_norm(fg_tensor x, fg_tensor running_mean, fg_tensor running_variance, fg_tensor weight,
+                        fg_tensor bias, bool training, const fg_batch_norm_options *options);
+
+FG_END_DECLS
+#endif

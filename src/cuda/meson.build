@@ -1,0 +1,1 @@
+config.set10('FGI_WITH_CUDA', false)

@@ -1,0 +1,39 @@
+/* Convolutions of every kind (dense, 1x1, grouped, depthwise), with batch norm's halves on either side:
+ *     z = conv(norm(x), weight) + bias,  and the moments of z
+ * The padding is zero after the norm and its activation. Each back end picks its kernel by the geometry.
+ * A linear layer is a 1x1 convolution of 1x1 images. */
+#ifndef FGI_KERNELS_CONV_H
+#define FGI_KERNELS_CONV_H
+
+#include "norm.h"
+
+FGI_BEGIN_DECLS
+
+typedef struct {
+    fg_dtype dtype;
+    fgi_window window;
+    int64_t out_channels, groups;
+    const void *x;      /* [N, H, W, C] */
+    fgi_norm norm;      /* of x */
+    const void *weight; /* wide [O, kh, kw, C / groups]; a kernel may round it to dtype */
+    const void *bias;   /* wide [O], or NULL; backward has neither it nor its gradient */
+    void *z;            /* [N, H', W', O]; backward has it only along with the moments' gradients */
+    fgi_moments moments;
+    /* Whatever forward wants to leave for backward, such as a rounded weight: conv_stash_bytes of it. It is
+     * NULL in a forward that no backward follows, and may be NULL in any backward, which never writes it. */
+    void *stash;
+    /* Backward wants dx, d_weight or both. x may be NULL if neither d_weight nor a norm needs it, and weight
+     * if dx is not wanted. */
+    const void *dz;
+    void *dx;
+    void *d_weight; /* wide, and laid out as weight */
+} fgi_conv_args;
+
+FGI_KERNEL(conv_forward, fgi_conv_args);
+FGI_KERNEL(conv_backward, fgi_conv_args);
+/* Asked with the arguments of forward, but for the stash. */
+size_t fgi_cpu_conv_stash_bytes(fgi_device *device, const fgi_conv_args *args);
+size_t fgi_cuda_conv_stash_bytes(fgi_device *device, const fgi_conv_args *args);
+
+FGI_END_DECLS
+#endif

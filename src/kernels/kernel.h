@@ -1,0 +1,41 @@
+/* What the kernel families share.
+ *
+ * A family is one header: a plain argument struct, and entry points that both back ends define.
+ * - Arrays are dense unless they come with strides, and are aligned to their element only: a view can
+ *   start anywhere. Images are channels-last, [N,H,W,C]. Counts can pass 2^31, and are never 0.
+ * - dtype is FG_F32, FG_F64, FG_BF16 or FG_F16. Arithmetic and sums run in its wide type: f64 for f64, and
+ *   f32 for the others. An array marked "wide" holds that type.
+ * - Outputs are overwritten, never added to. A gradient that is NULL is not wanted.
+ * - The same arguments, device and thread count give the same bits.
+ * - A kernel takes every case that its struct can describe, and reports a failure with fg_fail. */
+#ifndef FGI_KERNEL_H
+#define FGI_KERNEL_H
+
+#include "tensor/device.h"
+
+#ifdef __CUDACC__
+#define FGI_INLINE static inline __host__ __device__
+#else
+#define FGI_INLINE static inline
+#endif
+
+#define FGI_KERNEL(name, args_type)                                                                                    \
+    void fgi_cpu_##name(fgi_device *device, const args_type *args);                                                    \
+    void fgi_cuda_##name(fgi_device *device, const args_type *args)
+
+FGI_INLINE fg_dtype fgi_wide_type(fg_dtype dtype) {
+    return dtype == FG_F64 ? FG_F64 : FG_F32;
+}
+
+/* Along one axis, tap k of output o reads input o * stride - padding + k * dilation, if that is inside. */
+typedef struct {
+    int64_t in, out;
+    int kernel, stride, padding, dilation;
+} fgi_axis;
+
+typedef struct {
+    int64_t batch, channels; /* of the input */
+    fgi_axis h, w;
+} fgi_window;
+
+#endif

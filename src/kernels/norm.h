@@ -1,0 +1,74 @@
+/* Batch norm's two halves, on arrays [rows, channels]. The convolutions carry the same two structs.
+ * Every per-channel vector is wide. */
+#ifndef FGI_KERNELS_NORM_H
+#define FGI_KERNELS_NORM_H
+
+#include "kernel.h"
+#include <fusegrad/norm.h>
+
+FGI_BEGIN_DECLS
+
+/* The writer's half: the moments of z over its rows.
+ *
+ * Forward writes mean and the biased variance of z as it is stored (rounded to dtype). A large mean must not
+ * cancel the variance: 10000..10003 in f32 has variance 1.25. If running_mean is set and the device has no
+ * fault, each channel whose two moments are finite also does
+ *     running_mean     += momentum * (mean - running_mean)
+ *     running_variance += momentum * (variance * rows / (rows - 1) - running_variance)
+ * and *batches, if set, goes up by one.
+ *
+ * Backward folds the moments' gradients (both set, or both NULL) into that of z as it loads it:
+ *     dz + (d_mean + 2 * d_variance * (z - mean)) / rows */
+typedef struct {
+    void *mean, *variance; /* NULL: z is not measured */
+    void *running_mean, *running_variance;
+    int64_t *batches;
+    double momentum;
+    const void *d_mean, *d_variance;
+} fgi_moments;
+
+/* The reader's half: with r = 1 / sqrt(variance + epsilon), the value of x is taken to be
+ *     activation(u),  u = (x - mean) * (weight * r) + bias
+ * Subtract first in f32 and f64, for the sake of large means. NaN goes through the activation.
+ *
+ * Backward: h is the gradient of u, which is that of the activation's result, or 0 where u <= 0 (ReLU, ReLU6)
+ * or u >= 6 (ReLU6). With s1 = sum(h) and s2 = sum(h * (x - mean)) over the rows,
+ *     dx = h * weight * r          d_weight = s2 * r    d_bias = s1
+ *     d_mean = -s1 * weight * r    d_variance = -s2 * weight * r^3 / 2
+ * The four vector gradients are all set or all NULL; if they are set, so is dx. */
+typedef struct {
+    const void *mean, *variance, *weight, *bias; /* all set, or all NULL: x is taken as it is */
+    double epsilon;
+    fg_activation activation;
+    void *d_mean, *d_variance, *d_weight, *d_bias;
+} fgi_norm;
+
+typedef struct {
+    fg_dtype dtype;
+    int64_t rows, channels;
+    const void *z;
+    fgi_moments moments;
+    const void *dz; /* backward: dx = dz with the moments' gradients folded in; a NULL dz counts as zeros */
+    void *dx;
+} fgi_moments_args;
+
+FGI_KERNEL(moments_forward, fgi_moments_args);
+FGI_KERNEL(moments_backward, fgi_moments_args);
+
+/* y = activation(u + residual). Backward has no residual to add: if there was one it gets y, and tests that
+ * in the place of u; otherwise y is NULL. It always writes dx. d_residual = h. */
+typedef struct {
+    fg_dtype dtype;
+    int64_t rows, channels;
+    const void *x, *residual;
+    fgi_norm norm;
+    void *y;
+    const void *dy;
+    void *dx, *d_residual;
+} fgi_affine_act_args;
+
+FGI_KERNEL(affine_act_forward, fgi_affine_act_args);
+FGI_KERNEL(affine_act_backward, fgi_affine_act_args);
+
+FGI_END_DECLS
+#endif
