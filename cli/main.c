@@ -1,0 +1,43 @@
+/* The fusegrad command: finds the subcommand and runs it. */
+#include "cli.h"
+#include <errno.h>
+#include <string.h>
+
+static const cli_command commands[] = {
+    {0},
+};
+
+static void print_usage(FILE *out) {
+    fputs("Usage: fusegrad COMMAND [OPTIONS]\n\nTrains convolutional networks, on a CPU or a GPU.\n\nCommands:\n", out);
+    for (const cli_command *command = commands; command->name; command++)
+        fprintf(out, "  %-10s %s\n", command->name, command->summary);
+    fputs("\n'fusegrad COMMAND --help' lists a command's options, and 'fusegrad --version' prints the version.\n", out);
+}
+
+static int run(int argc, char **argv) {
+    if (argc < 2) {
+        print_usage(stderr);
+        return CLI_WRONG_USAGE;
+    }
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
+        print_usage(stdout);
+        return CLI_OK;
+    }
+    if (strcmp(argv[1], "--version") == 0) {
+        printf("fusegrad %s\n", fg_version());
+        return CLI_OK;
+    }
+    for (const cli_command *command = commands; command->name; command++)
+        if (strcmp(argv[1], command->name) == 0)
+            return command->run(&(cli_call){command, argc - 2, argv + 2});
+    cli_say("fusegrad: there is no command '%s'; 'fusegrad --help' lists them", argv[1]);
+    return CLI_WRONG_USAGE;
+}
+
+int main(int argc, char **argv) {
+    const int status = run(argc, argv);
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return status;
+    cli_say("fusegrad: cannot write the output: %s", strerror(errno));
+    return CLI_FAILED;
+}

@@ -1,0 +1,124 @@
+/* Text for terminals and JSON Lines. Names from users' files stay text in both. */
+#include "cli.h"
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <time.h>
+
+double cli_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+enum { NOT_UTF8 = -1 };
+
+/* Returns the code point at *text and steps over it, or NOT_UTF8 and steps over one byte. */
+static long next_code_point(const char **text) {
+    static const long least[] = {0, 0x80, 0x800, 0x10000};
+    const unsigned char *bytes = (const unsigned char *)(*text)++;
+    if (bytes[0] < 0x80)
+        return bytes[0];
+    if (bytes[0] < 0xC0 || bytes[0] >= 0xF8)
+        return NOT_UTF8;
+    const int more = bytes[0] < 0xE0 ? 1 : bytes[0] < 0xF0 ? 2 : 3;
+    long point = bytes[0] & (0x3F >> more);
+    for (int i = 1; i <= more; i++) {
+        if ((bytes[i] & 0xC0) != 0x80)
+            return NOT_UTF8;
+        point = point << 6 | (bytes[i] & 0x3F);
+    }
+    if (point < least[more] || point > 0x10FFFF || (point >= 0xD800 && point < 0xE000))
+        return NOT_UTF8;
+    *text += more;
+    return point;
+}
+
+static bool is_printable(long point) {
+    return point >= 0x20 && (point < 0x7F || point >= 0xA0);
+}
+
+void cli_put_text(const char *text, FILE *out) {
+    while (*text) {
+        const char *start = text;
+        if (is_printable(next_code_point(&text)))
+            fwrite(start, 1, (size_t)(text - start), out);
+        else
+            for (; start < text; start++)
+                fprintf(out, "\\x%02x", (unsigned char)*start);
+    }
+}
+
+void cli_say(const char *format, ...) {
+    char message[4096];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    cli_put_text(message, stderr);
+    fputc('\n', stderr);
+}
+
+static void put_json_string(const char *text) {
+    putchar('"');
+    while (*text) {
+        const char *start = text;
+        const long point = next_code_point(&text);
+        if (point == '"' || point == '\\')
+            printf("\\%c", *start);
+        else if (is_printable(point))
+            fwrite(start, 1, (size_t)(text - start), stdout);
+        else
+            printf("\\u%04lx", point == NOT_UTF8 ? 0xFFFD : (unsigned long)point);
+    }
+    putchar('"');
+}
+
+static void begin_value(cli_json *line, const char *key) {
+    fputs(!line->begun ? "{" : line->follows_value ? ", " : "", stdout);
+    line->begun = line->follows_value = true;
+    if (key) {
+        put_json_string(key);
+        fputs(": ", stdout);
+    }
+}
+
+void cli_json_text(cli_json *line, const char *key, const char *value) {
+    begin_value(line, key);
+    put_json_string(value);
+}
+
+void cli_json_number(cli_json *line, const char *key, double value) {
+    begin_value(line, key);
+    if (isfinite(value))
+        printf("%.9g", value);
+    else
+        fputs("null", stdout);
+}
+
+void cli_json_integer(cli_json *line, const char *key, int64_t value) {
+    begin_value(line, key);
+    printf("%" PRId64, value);
+}
+
+void cli_json_bool(cli_json *line, const char *key, bool value) {
+    begin_value(line, key);
+    fputs(value ? "true" : "false", stdout);
+}
+
+void cli_json_open(cli_json *line, const char *key, char bracket) {
+    begin_value(line, key);
+    putchar(bracket);
+    line->follows_value = false;
+}
+
+void cli_json_close(cli_json *line, char bracket) {
+    putchar(bracket);
+    line->follows_value = true;
+}
+
+void cli_json_end(cli_json *line) {
+    puts(line->begun ? "}" : "{}");
+    fflush(stdout);
+    *line = (cli_json){0};
+}
