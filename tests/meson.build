@@ -1,0 +1,16 @@
+# One Criterion program, build/tests/tests, which sees the library as a user does. Each folder adds its sources.
+criterion = dependency('criterion', required: get_option('tests'))
+if not criterion.found()
+  subdir_done()
+endif
+
+test_sources = files('support.c')
+test_dependencies = [fusegrad_dep, criterion, dependency('threads')]
+test_includes = include_directories('.', '../cli')
+test_args = ['-DSOURCE_ROOT="@0@"'.format(meson.project_source_root()),
+             '-DBUILD_ROOT="@0@"'.format(meson.project_build_root())]
+subdir('ops')
+
+tests = executable('tests', test_sources, c_args: test_args, include_directories: test_includes,
+                   dependencies: test_dependencies, override_options: ['optimization=1'], build_by_default: false)
+test('tests', tests, timeout: 1200)
