@@ -1,0 +1,112 @@
+/* The CPU as a device. */
+#include "element.h"
+#include "kernels.h"
+#include "kernels/random.h"
+#include "threads.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+
+static void cpu_close(fgi_device *device) {
+    (void)device;
+}
+
+static void *cpu_allocate(fgi_device *device, size_t bytes) {
+    void *memory = NULL;
+    if (posix_memalign(&memory, bytes >= HUGE_PAGE ? HUGE_PAGE : device->alignment, bytes) != 0)
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    if (bytes >= HUGE_PAGE)
+        (void)madvise(memory, bytes - bytes % HUGE_PAGE, MADV_HUGEPAGE); /* only advice */
+#endif
+    return memory;
+}
+
+static void cpu_release(fgi_device *device, void *memory) {
+    (void)device;
+    free(memory);
+}
+
+static void cpu_transfer(fgi_device *device, void *to, const void *from, size_t bytes) {
+    (void)device;
+    memcpy(to, from, bytes);
+}
+
+static void cpu_fill(fgi_device *device, fg_dtype dtype, void *y, int64_t count, double value) {
+    put(dtype, y, 0, value);
+    if (count > 1)
+        fgi_cpu_copy(device, &(fgi_copy_args){.walk = {1, count - 1, {count - 1}, {{1}, {0}}},
+                                              .to_type = dtype,
+                                              .from_type = dtype,
+                                              .to = (char *)y + fg_dtype_size(dtype),
+                                              .from = y});
+}
+
+typedef struct {
+    const fgi_random_args *args;
+    fg_random_state state;
+} random_job;
+
+static void random_task(const void *job, fgi_task task) {
+    const fgi_random_args *a = ((const random_job *)job)->args;
+    const fg_random_state state = ((const random_job *)job)->state;
+    for (int64_t i = task.begin; i < task.end; i++)
+        put(a->dtype, a->y, i,
+            a->offset + a->scale * fgi_random_value(state.seed, state.position + (uint64_t)i, a->normal));
+}
+
+static void cpu_random(fgi_device *device, const fgi_random_args *args) {
+    fgi_parallel(device, args->count, 32, random_task, &(random_job){args, device->words->random});
+    device->words->random.position += (uint64_t)args->count;
+}
+
+static void cpu_check_loss(fgi_device *device, fg_dtype dtype, const void *loss) {
+    if (device->words->fault.kind == FGI_NO_FAULT && !isfinite(get(dtype, loss, 0)))
+        device->words->fault.kind = FGI_LOSS_NOT_FINITE;
+}
+
+static const fgi_backend cpu_backend = {
+    .close = cpu_close,
+    .allocate = cpu_allocate,
+    .release = cpu_release,
+    .upload = cpu_transfer,
+    .download = cpu_transfer,
+    .fill = cpu_fill,
+    .random = cpu_random,
+    .copy = fgi_cpu_copy,
+    .binary = fgi_cpu_binary,
+    .check_loss = cpu_check_loss,
+};
+
+static bool host_has(const char *isa) {
+#ifdef __x86_64__
+    if (strcmp(isa, "avx512") == 0)
+        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+    if (strcmp(isa, "avx2") == 0)
+        return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#endif
+    return strncmp(isa, "avx", 3) != 0;
+}
+
+void fgi_cpu_open(fgi_device *device) {
+    static const char *const names[] = {"avx512", "avx2", "baseline", "reference"};
+    const char *forced = getenv("FG_CPU_ISA"), *isa = NULL;
+    for (int i = 0; i < 4 && !isa; i++)
+        if (forced && *forced ? strcmp(forced, names[i]) == 0 : host_has(names[i]))
+            isa = names[i];
+    if (!isa) {
+        fg_fail(device->context, FG_INVALID, "open: FG_CPU_ISA must be reference, baseline, avx2 or avx512");
+        return;
+    }
+    if (!host_has(isa)) {
+        fg_fail(device->context, FG_UNSUPPORTED, "open: FG_CPU_ISA asks for %s, which this processor lacks", isa);
+        return;
+    }
+    device->backend = &cpu_backend;
+    device->alignment = CACHE_LINE;
+    (void)snprintf(device->name, sizeof device->name, "CPU, %d thread%s, %s", device->threads,
+                   device->threads == 1 ? "" : "s", isa);
+}

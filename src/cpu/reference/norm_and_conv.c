@@ -1,0 +1,177 @@
+#include "reference.h"
+
+void fgi_store_moments(const fgi_device *device, const fgi_moments *moments, fg_dtype wide, int64_t rows, int64_t c,
+                       double mean, double variance) {
+    put(wide, moments->mean, c, mean);
+    put(wide, moments->variance, c, variance);
+    if (!moments->running_mean || device->words->fault.kind != FGI_NO_FAULT)
+        return;
+    if (c == 0 && moments->batches)
+        ++*moments->batches;
+    if (!isfinite(get(wide, moments->mean, c)) || !isfinite(get(wide, moments->variance, c)))
+        return;
+    const double old_mean = get(wide, moments->running_mean, c), old_variance = get(wide, moments->running_variance, c);
+    const double unbiased = variance * (double)rows / (double)(rows - 1);
+    put(wide, moments->running_mean, c, old_mean + moments->momentum * (mean - old_mean));
+    put(wide, moments->running_variance, c, old_variance + moments->momentum * (unbiased - old_variance));
+}
+
+void fgi_store_norm_gradients(const fgi_norm *norm, fg_dtype wide, int64_t c, double s1, double s2) {
+    if (!norm->d_mean)
+        return;
+    const double r = 1 / sqrt(get(wide, norm->variance, c) + norm->epsilon), weight = get(wide, norm->weight, c);
+    put(wide, norm->d_weight, c, s2 * r);
+    put(wide, norm->d_bias, c, s1);
+    put(wide, norm->d_mean, c, -s1 * weight * r);
+    put(wide, norm->d_variance, c, -s2 * weight * r * r * r / 2);
+}
+
+void fgi_reference_moments_forward(fgi_device *device, const fgi_moments_args *a) {
+    for (int64_t c = 0; c < a->channels; c++) {
+        double sum = 0, squares = 0;
+        for (int64_t row = 0; row < a->rows; row++)
+            sum += get(a->dtype, a->z, row * a->channels + c);
+        const double mean = sum / (double)a->rows;
+        for (int64_t row = 0; row < a->rows; row++)
+            squares += pow(get(a->dtype, a->z, row * a->channels + c) - mean, 2);
+        fgi_store_moments(device, &a->moments, fgi_wide_type(a->dtype), a->rows, c, mean, squares / (double)a->rows);
+    }
+}
+
+static double folded_gradient(const fgi_moments_args *a, int64_t i) {
+    const fg_dtype wide = fgi_wide_type(a->dtype);
+    const fgi_moments *m = &a->moments;
+    const int64_t c = i % a->channels;
+    const double dz = a->dz ? get(a->dtype, a->dz, i) : 0;
+    if (!m->d_mean)
+        return dz;
+    const double centred = get(a->dtype, a->z, i) - get(wide, m->mean, c);
+    return dz + (get(wide, m->d_mean, c) + 2 * get(wide, m->d_variance, c) * centred) / (double)a->rows;
+}
+
+void fgi_reference_moments_backward(fgi_device *device, const fgi_moments_args *a) {
+    (void)device;
+    for (int64_t i = 0; i < a->rows * a->channels; i++)
+        put(a->dtype, a->dx, i, folded_gradient(a, i));
+}
+
+static double scale_of(const fgi_affine_act_args *a, int64_t c) {
+    const fg_dtype wide = fgi_wide_type(a->dtype);
+    return a->norm.mean ? get(wide, a->norm.weight, c) / sqrt(get(wide, a->norm.variance, c) + a->norm.epsilon) : 1;
+}
+
+static double centred_input(const fgi_affine_act_args *a, int64_t i) {
+    return get(a->dtype, a->x, i) - (a->norm.mean ? get(fgi_wide_type(a->dtype), a->norm.mean, i % a->channels) : 0);
+}
+
+static double before_activation(const fgi_affine_act_args *a, int64_t i) {
+    const int64_t c = i % a->channels;
+    return centred_input(a, i) * scale_of(a, c) + (a->norm.mean ? get(fgi_wide_type(a->dtype), a->norm.bias, c) : 0);
+}
+
+static double activated(const fgi_affine_act_args *a, int64_t i) {
+    const double u = before_activation(a, i) + (a->residual ? get(a->dtype, a->residual, i) : 0);
+    return a->norm.activation != FG_IDENTITY && u < 0 ? 0 : a->norm.activation == FG_RELU6 && u > 6 ? 6 : u;
+}
+
+void fgi_reference_affine_act_forward(fgi_device *device, const fgi_affine_act_args *a) {
+    (void)device;
+    for (int64_t i = 0; i < a->rows * a->channels; i++)
+        put(a->dtype, a->y, i, activated(a, i));
+}
+
+static void norm_backward(const fgi_affine_act_args *a, fg_dtype dy_type) {
+    for (int64_t c = 0; c < a->channels; c++) {
+        double s1 = 0, s2 = 0;
+        for (int64_t i = c; i < a->rows * a->channels; i += a->channels) {
+            const double u = a->y ? get(a->dtype, a->y, i) : before_activation(a, i);
+            const bool flat =
+                (a->norm.activation != FG_IDENTITY && u <= 0) || (a->norm.activation == FG_RELU6 && u >= 6);
+            const double h = flat ? 0 : get(dy_type, a->dy, i);
+            s1 += h;
+            s2 += h * centred_input(a, i);
+            put(a->dtype, a->dx, i, h * scale_of(a, c));
+            if (a->d_residual)
+                put(a->dtype, a->d_residual, i, h);
+        }
+        fgi_store_norm_gradients(&a->norm, fgi_wide_type(a->dtype), c, s1, s2);
+    }
+}
+
+void fgi_reference_affine_act_backward(fgi_device *device, const fgi_affine_act_args *a) {
+    (void)device;
+    norm_backward(a, a->dtype);
+}
+
+/* ---- The convolution, between the two halves above ---- */
+
+static fgi_affine_act_args input_half(const fgi_conv_args *a) {
+    return (fgi_affine_act_args){a->dtype, input_pixels(&a->window), a->window.channels, a->x, .norm = a->norm};
+}
+
+static fgi_moments_args output_half(const fgi_conv_args *a) {
+    return (fgi_moments_args){a->dtype, output_pixels(&a->window), a->out_channels, a->z, a->moments, a->dz, NULL};
+}
+
+/* Zeros if backward was given no x. */
+static double *normed_input(fgi_device *device, const fgi_conv_args *a) {
+    const fgi_affine_act_args half = input_half(a);
+    double *x = zeros(device, half.rows * half.channels);
+    for (int64_t i = 0; x && a->x && i < half.rows * half.channels; i++)
+        x[i] = activated(&half, i);
+    return x;
+}
+
+void fgi_reference_conv_forward(fgi_device *device, const fgi_conv_args *a) {
+    const fg_dtype wide = fgi_wide_type(a->dtype);
+    const int64_t taps = tap_count(&a->window), inputs = a->window.channels / a->groups;
+    const double *x = normed_input(device, a);
+    if (!x)
+        return;
+    for (int64_t pixel = 0; pixel < output_pixels(&a->window); pixel++)
+        for (int64_t o = 0; o < a->out_channels; o++) {
+            const int64_t group = o / (a->out_channels / a->groups);
+            double sum = a->bias ? get(wide, a->bias, o) : 0;
+            for (int64_t tap = 0; tap < taps; tap++) {
+                const int64_t source = tap_pixel(&a->window, pixel, tap);
+                for (int64_t c = 0; source >= 0 && c < inputs; c++)
+                    sum += x[(source * a->groups + group) * inputs + c] *
+                           get(wide, a->weight, (o * taps + tap) * inputs + c);
+            }
+            put(a->dtype, a->z, pixel * a->out_channels + o, sum);
+        }
+    const fgi_moments_args half = output_half(a);
+    if (a->moments.mean)
+        fgi_reference_moments_forward(device, &half);
+}
+
+void fgi_reference_conv_backward(fgi_device *device, const fgi_conv_args *a) {
+    const fg_dtype wide = fgi_wide_type(a->dtype);
+    const int64_t taps = tap_count(&a->window), inputs = a->window.channels / a->groups;
+    const fgi_moments_args output = output_half(a);
+    fgi_affine_act_args input = input_half(a);
+    const double *x = normed_input(device, a);
+    double *dx = zeros(device, input.rows * input.channels), *d_weight = zeros(device, a->out_channels * taps * inputs);
+    if (!x || !dx || !d_weight)
+        return;
+    for (int64_t pixel = 0; pixel < output.rows; pixel++)
+        for (int64_t o = 0; o < a->out_channels; o++) {
+            const int64_t group = o / (a->out_channels / a->groups);
+            const double dz = folded_gradient(&output, pixel * a->out_channels + o);
+            for (int64_t tap = 0; tap < taps; tap++) {
+                const int64_t source = tap_pixel(&a->window, pixel, tap);
+                for (int64_t c = 0; source >= 0 && c < inputs; c++) {
+                    const int64_t i = (source * a->groups + group) * inputs + c, k = (o * taps + tap) * inputs + c;
+                    d_weight[k] += dz * x[i];
+                    dx[i] += a->dx ? dz * get(wide, a->weight, k) : 0;
+                }
+            }
+        }
+    put_all(wide, a->d_weight, d_weight, a->out_channels * taps * inputs);
+    input.dy = dx;
+    input.dx = a->dx;
+    if (a->dx && a->norm.mean)
+        norm_backward(&input, FG_F64);
+    else
+        put_all(a->dtype, a->dx, dx, input.rows * input.channels);
+}

@@ -1,0 +1,102 @@
+#include "threads.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+enum { LEAST_TASK_COST = 1 << 15, TASKS_PER_THREAD = 4 };
+
+fgi_split fgi_split_work(const fgi_device *device, int64_t items, int64_t cost) {
+    const int64_t worthwhile = items / divide_up(LEAST_TASK_COST, greater(cost, 1));
+    const int64_t most = device->threads > 1 ? (int64_t)device->threads * TASKS_PER_THREAD : 1;
+    int64_t tasks = greater(lesser(worthwhile, most), 1);
+    if (tasks > device->threads)
+        tasks -= tasks % device->threads;
+    return (fgi_split){items, tasks, tasks > 1 ? device->threads : 1};
+}
+
+static fgi_task task_of(fgi_split split, int64_t index, int thread) {
+    const int64_t size = split.items / split.tasks, longer = split.items % split.tasks;
+    const int64_t begin = index * size + lesser(index, longer);
+    return (fgi_task){index, begin, begin + size + (index < longer), thread};
+}
+
+void fgi_run_tasks(fgi_split split, void (*run)(const void *job, fgi_task task), const void *job) {
+#ifdef _OPENMP
+    if (split.threads > 1) {
+#pragma omp parallel for schedule(dynamic) num_threads(split.threads)
+        for (int64_t index = 0; index < split.tasks; index++)
+            run(job, task_of(split, index, omp_get_thread_num()));
+        return;
+    }
+#endif
+    for (int64_t index = 0; index < split.tasks; index++)
+        run(job, task_of(split, index, 0));
+}
+
+#ifdef _OPENMP
+
+/* Word `index` of a file's first line as a number; 0 if it is missing or "max". */
+static long number_in(const char *folder, const char *name, int index) {
+    char text[PATH_MAX + 32];
+    (void)snprintf(text, sizeof text, "%s/%s", folder, name);
+    FILE *file = fopen(text, "re");
+    if (!file)
+        return 0;
+    const char *word = fgets(text, sizeof text, file);
+    (void)fclose(file);
+    if (word && index)
+        word = strchr(word, ' ');
+    return word ? strtol(word, NULL, 10) : 0;
+}
+
+/* Lowers cores to the quota of a control group, and of each one above it. */
+static long within_quotas(long cores, const char *mount, const char *group, bool version_2) {
+    char folder[PATH_MAX];
+    (void)snprintf(folder, sizeof folder, "%s%s", mount, group);
+    for (; strlen(folder) >= strlen(mount); *strrchr(folder, '/') = '\0') {
+        const long quota = number_in(folder, version_2 ? "cpu.max" : "cpu.cfs_quota_us", 0);
+        const long period = number_in(folder, version_2 ? "cpu.max" : "cpu.cfs_period_us", version_2);
+        if (quota > 0 && period > 0)
+            cores = lesser(cores, greater(quota / period, 1));
+    }
+    return cores;
+}
+
+static long usable_cores(void) {
+    long cores = omp_get_num_procs(); /* follows the affinity mask */
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    if (!groups)
+        return cores;
+    char line[PATH_MAX / 2]; /* "0::/path" in version 2, "4:cpu,cpuacct:/path" in version 1 */
+    while (fgets(line, sizeof line, groups)) {
+        line[strcspn(line, "\n")] = '\0';
+        const char *group = strstr(line, ":/");
+        if (group && strncmp(line, "0::", 3) == 0)
+            cores = within_quotas(cores, "/sys/fs/cgroup", group + 1, true);
+        else if (group && strstr(line, "cpu"))
+            cores = within_quotas(cores, "/sys/fs/cgroup/cpu", group + 1, false);
+    }
+    (void)fclose(groups);
+    return cores;
+}
+
+int fgi_cpu_thread_count(int requested) {
+    if (requested > 0)
+        return requested;
+    const char *text = getenv("OMP_NUM_THREADS");
+    const long asked = text ? strtol(text, NULL, 10) : 0;
+    return (int)(asked > 0 && asked <= INT_MAX ? asked : greater(usable_cores(), 1));
+}
+
+#else
+
+int fgi_cpu_thread_count(int requested) {
+    return requested > 0 ? requested : 1;
+}
+
+#endif
