@@ -1,1 +1,61 @@
-config.set10('FGI_WITH_CUDA', false)
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+with_cuda = nvcc.found()
+if with_cuda
+  # nvcc may be a link or a wrapper, so it is asked where its toolkit is.
+  dry_run = run_command(nvcc, '--dryrun', '-c', 'probe.cu', check: false).stderr()
+  cuda_root = dry_run.contains('#$ TOP=') ? dry_run.split('#$ TOP=')[1].split('\n')[0].strip() : '/usr'
+  cuda_include_args = import('fs').is_dir(cuda_root / 'include') ? ['-isystem', cuda_root / 'include'] : []
+  cudart = cc.find_library('cudart_static', dirs: [cuda_root / 'lib64', cuda_root / 'lib'], required: get_option('cuda'))
+  with_cuda = cudart.found() and cc.has_header('cublas_v2.h', args: cuda_include_args, required: get_option('cuda'))
+endif
+config.set10('FGI_WITH_CUDA', with_cuda)
+if not with_cuda
+  subdir_done()
+endif
+
+config.set_quoted('FGI_CUDA_ROOT', cuda_root)
+config.set10('FGI_WITH_SM90A', '90a' in get_option('gpu_archs'))
+cudart_dep = declare_dependency(
+  compile_args: cuda_include_args,
+  link_args: '-Wl,--exclude-libs,libcudart_static.a',
+  dependencies: [cudart, cc.find_library('stdc++'), cc.find_library('dl'), cc.find_library('rt'), dependency('threads')])
+dependencies += cudart_dep
+
+# Newer GPUs compile the PTX of the last architecture that has no letter.
+nvcc_args = ['-std=c++17', '-O3', '-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-Wall,-Wextra',
+             '-Xfatbin=-compress-all', '-I@SOURCE_ROOT@/include']
+ptx_args = []
+foreach arch : get_option('gpu_archs')
+  nvcc_args += '-gencode=arch=compute_@0@,code=sm_@0@'.format(arch)
+  if not arch.endswith('a') and not arch.endswith('f')
+    ptx_args = ['-gencode=arch=compute_@0@,code=compute_@0@'.format(arch)]
+  endif
+endforeach
+nvcc_args += ptx_args
+if get_option('werror')
+  nvcc_args += ['-Werror=all-warnings', '-Xcompiler=-Werror']
+endif
+
+# Meson's own CUDA language misses header changes, and always links the shared runtime.
+ccache = find_program('ccache', required: false)
+nvcc_command = (ccache.found() ? [ccache] : []) + [nvcc.full_path()] + nvcc_args
+nvcc_files = ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
+
+sources += files(
+  'blas.c',
+  'runtime.c',
+  'unwritten.c',
+)
+kernels = [
+  'partials',
+]
+# Dense convolutions
+kernels += [
+]
+# Depthwise convolutions and involution
+kernels += [
+]
+foreach name : kernels
+  sources += custom_target(name + '.cu.o', input: name + '.cu', output: name + '.cu.o', depfile: name + '.cu.d',
+                           command: nvcc_command + ['-I@SOURCE_ROOT@/src', '-I@BUILD_ROOT@'] + nvcc_files)
+endforeach
