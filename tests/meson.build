@@ -14,3 +14,6 @@ subdir('ops')
 tests = executable('tests', test_sources, c_args: test_args, include_directories: test_includes,
                    dependencies: test_dependencies, override_options: ['optimization=1'], build_by_default: false)
 test('tests', tests, timeout: 1200)
+
+executable('check-cases', check_cases_source, include_directories: test_includes, link_with: comparison,
+           dependencies: fusegrad_dep, build_by_default: false)

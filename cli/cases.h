@@ -1,0 +1,122 @@
+/* The table of cases that the tests, the comparison with PyTorch and the op benchmark share.
+ *
+ * A case is a line of text: an op, then its shapes and options.
+ *     conv2d_fused x=2,16,9,9 out=32 kernel=3 stride=2,1 padding=1 norm relu6 measure layouts=t constant=1
+ * op_case has a field or a flag for each word. The input values follow from the text. */
+#ifndef CLI_CASES_H
+#define CLI_CASES_H
+
+#include <fusegrad.h>
+
+/* An op's inputs have fixed places. Y is its second operand, whatever that is: a weight, labels, a residual. */
+enum { CASE_X, CASE_Y, CASE_BIAS, CASE_MEAN, CASE_VARIANCE, CASE_NORM_WEIGHT, CASE_NORM_BIAS, CASE_INPUTS };
+enum { CASE_OUTPUTS = 6, CASE_TEXT = 256 };
+
+typedef enum {
+    CASE_ABSENT,
+    CASE_CENTRED,     /* mean 0, deviation 1 */
+    CASE_OFF_CENTRE,  /* mean 0.5 */
+    CASE_OFF_KINKS,   /* deviation 3, and near no whole number */
+    CASE_NONZERO,     /* 0.5 to 2, of either sign */
+    CASE_POSITIVE,    /* 0.5 to 2 */
+    CASE_PROBABILITY, /* 0.05 to 0.95 */
+    CASE_LABELS,      /* below scale, or -100 */
+} case_values;
+
+typedef struct {
+    case_values values;
+    fg_shape shape;
+    double scale;
+    bool wide;     /* f32 when the case is bf16 or f16 */
+    bool constant; /* gets no gradient */
+} case_input;
+
+typedef struct op_case op_case;
+typedef struct {
+    const char *name, *family;
+    void (*describe_inputs)(op_case *c);
+    void (*call)(const op_case *c, const fg_tensor in[], fg_tensor out[]);
+    case_values values;                          /* of x */
+    fg_tensor (*unary)(fg_tensor);               /* what call calls, for an op of one of these three forms */
+    fg_tensor (*binary)(fg_tensor, fg_tensor);   //
+    fg_tensor (*with_number)(fg_tensor, double); //
+} case_op;
+
+typedef fg_shape case_list; /* of whole numbers; rank is how many */
+
+struct op_case {
+    char text[CASE_TEXT];
+    const case_op *op;
+    case_list x, y;                              /* shapes; y is the target shape of reshape and broadcast_to */
+    case_list out, groups;                       /* one number each */
+    case_list kernel, stride, padding, dilation; /* one for both axes, or one each */
+    case_list axes, size;                        /* size: the op's other whole numbers, in the order of its call */
+    case_list constant;                          /* the places of inputs that get no gradient */
+    double p, q;                                 /* the op's real numbers */
+    /* How each input, and each incoming gradient, lies in memory: (c)hannels-last if it has four axes, which is the
+     * default, (r)ow-major, (t)ransposed, (s)liced, (o)ff alignment by one element, or (b)roadcast along axis 0. */
+    char layouts[CASE_INPUTS + 1], incoming[2];
+    bool bias, norm, bare; /* bare: a norm without weight and bias */
+    bool relu, relu6, residual, measure, running, eval, ceil, keep, left;
+    bool unfused; /* call the composition that conv2d_fused stands for */
+    case_input in[CASE_INPUTS];
+};
+
+/* ---- The table (cases_table.c, cases_random.c) ---- */
+
+typedef enum {
+    CASES_SMALL,  /* fixed rows for every op, small enough for finite differences */
+    CASES_RANDOM, /* as small, and without end */
+    CASES_LAYERS, /* layers of real networks at a small batch, which reach the tuned kernels' tiles and tails */
+    CASES_MEDIUM, /* random ones of that size, without end */
+    CASES_LARGE,  /* enough pixels that a GPU's blocks take several tiles each */
+} case_set;
+bool case_at(case_set set, size_t index, char text[CASE_TEXT]); /* false past the last */
+void case_draw(bool medium, size_t index, char text[CASE_TEXT]);
+
+/* ---- Running one (cases_ops.c, cases.c, cases_values.c) ---- */
+
+const case_op *case_op_at(size_t index); /* NULL past the last */
+bool case_parse(const char *text, op_case *c);
+const char *case_input_name(int place);
+bool case_has_gradient(const op_case *c, int place);
+fg_dtype case_input_dtype(const op_case *c, int place, fg_dtype dtype);
+/* Sets all of out; those that the op does not have are FG_NONE. */
+void case_call(const op_case *c, const fg_tensor in[CASE_INPUTS], fg_tensor out[CASE_OUTPUTS]);
+/* The same values in another layout. */
+fg_tensor case_lay_out(fg_tensor x, char layout);
+
+typedef struct {
+    double *values; /* row-major; NULL if there is no such tensor */
+    size_t count;
+    fg_shape shape;
+} case_array;
+
+/* All that one run reads and writes, on the host. Start from zeros, but for bits. */
+typedef struct {
+    int bits; /* the significant bits of each given value: 53, 24, or 8 for what both bf16 and f16 hold exactly */
+    case_array in[CASE_INPUTS], incoming[CASE_OUTPUTS];
+} case_data;
+typedef struct {
+    case_array out[CASE_OUTPUTS], gradients[CASE_INPUTS];
+} case_results;
+
+uint64_t case_random(uint64_t *state);
+bool case_fill_inputs(const op_case *c, case_data *data); /* false if there is no memory */
+bool case_fill_incoming(const op_case *c, int output, fg_shape shape, case_data *data);
+
+typedef enum {
+    CASE_AS_WRITTEN,
+    CASE_DENSE,    /* every tensor row-major */
+    CASE_RECORDED, /* with a differentiable backward pass */
+} case_mode;
+/* Runs forward and backward. It fills what data still lacks, so later runs with that data get the same values. */
+fg_status case_evaluate(fg_context *fg, const op_case *c, fg_dtype dtype, case_mode mode, case_data *data,
+                        case_results *results);
+void case_free_data(case_data *data);
+void case_free_results(case_results *results);
+
+/* FG_OK, too, for a case that has no gradient. */
+fg_status case_gradcheck(fg_context *fg, const op_case *c, int order);
+
+#endif

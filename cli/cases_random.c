@@ -1,0 +1,423 @@
+/* The random rows of the case table: row i is a function of i alone. No two draws share an expression, so
+ * that every compiler makes them in the same order. */
+#include "cases.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+typedef struct {
+    uint64_t state;
+    bool medium;
+    char *text;
+    const char *layouts; /* to choose from */
+} dice;
+
+static int between(dice *d, int low, int high) {
+    return low + (int)(case_random(&d->state) % (uint64_t)(high - low + 1));
+}
+
+static bool one_in(dice *d, int n) {
+    return between(d, 1, n) == 1;
+}
+
+#define ONE_OF(d, ...)                                                                                                 \
+    ((const int[]){__VA_ARGS__}[between(d, 0, (int)(sizeof((int[]){__VA_ARGS__}) / sizeof(int)) - 1)])
+
+__attribute__((format(printf, 2, 3))) static void say(dice *d, const char *format, ...) {
+    const size_t used = strlen(d->text);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(d->text + used, CASE_TEXT - used, format, arguments);
+    va_end(arguments);
+}
+
+static void say_list(dice *d, const char *name, case_list list) {
+    say(d, " %s=", name);
+    for (int i = 0; i < list.rank; i++)
+        say(d, "%s%" PRId64, i ? "," : "", list.dims[i]);
+}
+
+static bool maybe(dice *d, int n, const char *words) {
+    const bool chosen = one_in(d, n);
+    if (chosen)
+        say(d, " %s", words);
+    return chosen;
+}
+
+static int batch(dice *d) {
+    return between(d, 1, d->medium ? 4 : 3);
+}
+
+static int channels(dice *d) {
+    if (d->medium)
+        return one_in(d, 5) ? between(d, 9, 70) : ONE_OF(d, 8, 16, 24, 32, 48, 64, 72, 96, 128);
+    return one_in(d, 5) ? ONE_OF(d, 8, 16, 17) : between(d, 1, 5);
+}
+
+static fg_shape any_shape(dice *d, int least_rank, int least_size) {
+    fg_shape shape = {.rank = between(d, least_rank, 4)};
+    const int most = (d->medium ? (const int[]){1, 5000, 200, 35, 16} : (const int[]){1, 70, 12, 6, 4})[shape.rank];
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.dims[axis] = between(d, least_size, most);
+    return shape;
+}
+
+static fg_shape say_x(dice *d, int least_rank) {
+    const fg_shape x = any_shape(d, least_rank, 1);
+    say_list(d, "x", x);
+    return x;
+}
+
+/* Says it as a negative number half of the time. */
+static int say_axis(dice *d, int rank) {
+    const int axis = between(d, -rank, rank - 1);
+    say(d, " axes=%d", axis);
+    return (axis + rank) % rank;
+}
+
+/* A shape that broadcasts to this one. */
+static fg_shape narrowed(dice *d, fg_shape shape) {
+    const int dropped = one_in(d, 3) ? between(d, 0, shape.rank) : 0;
+    fg_shape narrow = {.rank = shape.rank - dropped};
+    for (int axis = 0; axis < narrow.rank; axis++)
+        narrow.dims[axis] = one_in(d, 3) ? 1 : shape.dims[axis + dropped];
+    return narrow;
+}
+
+/* ---- Windows ---- */
+
+typedef enum { CONVOLVING, MAX_POOLING, AVERAGING } window_kind;
+
+/* Says a window and an image x that it fits, without the batch if that is 0. */
+static void say_window(dice *d, window_kind kind, int images, int depth) {
+    case_list kernel = {.rank = 2}, stride = kernel, padding = kernel, dilation = kernel;
+    const bool usual = between(d, 0, 9) < (d->medium ? 7 : 3);
+    const int usual_kernel = d->medium ? ONE_OF(d, 1, 1, 3, 3, 3, 5, 7) : ONE_OF(d, 1, 3, 3),
+              usual_stride = ONE_OF(d, 1, 1, 2);
+    int size[2];
+    for (int axis = 0; axis < 2; axis++) {
+        const int k = usual ? usual_kernel : ONE_OF(d, 1, 2, 2, 3, 3, 4, 5);
+        const int spacing = usual || kind == AVERAGING ? 1 : ONE_OF(d, 1, 1, 2, 3);
+        const int pad = usual ? k / 2 : between(d, 0, kind == CONVOLVING ? k : k / 2);
+        const int reach = spacing * (k - 1) + 1;
+        /* A pooling window must not fall between the pixels. */
+        const int least = reach - 2 * pad > 1 ? reach - 2 * pad : 1, margin = kind == MAX_POOLING ? spacing - 1 : 0;
+        kernel.dims[axis] = k, padding.dims[axis] = pad, dilation.dims[axis] = spacing;
+        stride.dims[axis] = usual ? usual_stride : ONE_OF(d, 1, 1, 2, 2, 3);
+        size[axis] = least + margin + between(d, 0, d->medium ? (k > 3 ? 12 : 20) : 5);
+    }
+    say_list(d, "x", images ? FG_SHAPE(images, depth, size[0], size[1]) : FG_SHAPE(depth, size[0], size[1]));
+    kernel.rank = stride.rank = padding.rank = usual ? 1 : 2;
+    say_list(d, "kernel", kernel);
+    if (kind == CONVOLVING || !one_in(d, 4))
+        say_list(d, "stride", stride);
+    say_list(d, "padding", padding);
+    if (dilation.dims[0] * dilation.dims[1] > 1)
+        say_list(d, "dilation", dilation);
+}
+
+static void say_depthwise(dice *d, bool with_groups) {
+    const int depth = channels(d);
+    say_window(d, CONVOLVING, batch(d), depth);
+    say(d, " out=%d", depth * ONE_OF(d, 1, 1, 1, 1, 2, 3));
+    if (with_groups)
+        say(d, " groups=%d", depth);
+    maybe(d, 3, "bias");
+}
+
+static void depthwise(dice *d) {
+    say_depthwise(d, one_in(d, 4));
+}
+
+static void conv(dice *d) {
+    const int groups = ONE_OF(d, 1, 1, 1, 2, 3), in = channels(d), out = channels(d);
+    const int share = d->medium ? groups : 1;
+    say_window(d, CONVOLVING, d->medium ? between(d, 1, 2) : batch(d), in / share * groups);
+    say(d, " out=%d groups=%d", out / share * groups, groups);
+    maybe(d, 3, "bias");
+}
+
+static void say_norm(dice *d) {
+    if (!maybe(d, 3, "relu"))
+        maybe(d, 2, "relu6");
+    maybe(d, 6, "bare");
+    maybe(d, 4, "p=0.1");
+}
+
+/* Running statistics need two values a channel, so they come with two images or more. */
+static void fused_conv(dice *d) {
+    if (one_in(d, 2))
+        conv(d);
+    else
+        say_depthwise(d, true);
+    if (!one_in(d, 3)) {
+        say(d, " norm");
+        say_norm(d);
+    }
+    if (!one_in(d, 3)) {
+        say(d, " measure");
+        if (!strstr(d->text, " x=1,") && maybe(d, 2, "running"))
+            maybe(d, 2, "q=0.3");
+    }
+}
+
+static void involution(dice *d) {
+    const int groups = between(d, 1, d->medium ? 5 : 3);
+    const int width = d->medium ? ONE_OF(d, 4, 8, 16, 16, 16, 17, 32) : ONE_OF(d, 1, 2, 3, 4, 16);
+    say_window(d, CONVOLVING, batch(d), groups * width);
+    say(d, " groups=%d", groups);
+    maybe(d, 3, "bias");
+}
+
+static void columns(dice *d) {
+    const int images = between(d, 0, 2);
+    say_window(d, CONVOLVING, images, channels(d));
+}
+
+static void say_pool(dice *d, window_kind kind) {
+    const int images = batch(d);
+    say_window(d, kind, images, channels(d));
+    maybe(d, 2, "ceil");
+}
+
+static void max_pool(dice *d) {
+    say_pool(d, MAX_POOLING);
+}
+static void avg_pool(dice *d) {
+    say_pool(d, AVERAGING);
+}
+
+static void adaptive_pool(dice *d) {
+    say_list(d, "x", any_shape(d, 4, 1));
+    say(d, " size=%d", between(d, 1, 5));
+    say(d, ",%d", between(d, 1, 5));
+}
+
+/* ---- Norms. With few values a channel, or repeated ones, batch norm's gradient cancels to nothing. ---- */
+
+static void say_rows_and_channels(dice *d) {
+    fg_shape x = any_shape(d, 2, 2);
+    x.dims[0] += x.rank < 4 ? 8 : 1;
+    x.dims[1] = channels(d);
+    say_list(d, "x", x);
+}
+
+static void moments(dice *d) {
+    say_rows_and_channels(d);
+    if (maybe(d, 2, "running"))
+        maybe(d, 2, "q=0.3");
+}
+
+static void affine_act(dice *d) {
+    say_rows_and_channels(d);
+    say_norm(d);
+    if (maybe(d, 2, "residual"))
+        d->layouts = "crtso";
+}
+
+static void batch_norm(dice *d) {
+    say_rows_and_channels(d);
+    if (!maybe(d, 3, "eval"))
+        maybe(d, 2, "running");
+    maybe(d, 4, "bare");
+    maybe(d, 4, "p=0.1 q=0.3");
+    d->layouts = "crtso";
+}
+
+/* ---- The rest ---- */
+
+static void unary(dice *d) {
+    say_x(d, 0);
+}
+static void of_channels(dice *d) {
+    say_x(d, 2);
+}
+
+static void with_number(dice *d) {
+    say_x(d, 0);
+    say(d, " p=%g", ONE_OF(d, -4, -2, -1, 1, 2, 3, 4, 6) / 2.0);
+}
+
+static void clamp(dice *d) {
+    say_x(d, 0);
+    say(d, " p=%d", between(d, -3, 0));
+    say(d, " q=%d", between(d, 1, 3));
+}
+
+static void dropout(dice *d) {
+    say_x(d, 0);
+    say(d, " p=%g", between(d, 0, 7) / 8.0);
+}
+
+static void binary(dice *d) {
+    const fg_shape whole = any_shape(d, 0, 1);
+    say_list(d, "x", one_in(d, 3) ? narrowed(d, whole) : whole);
+    say_list(d, "y", one_in(d, 2) ? narrowed(d, whole) : whole);
+}
+
+static void over_axes(dice *d) {
+    const int rank = say_x(d, 1).rank, chosen = between(d, 1, (1 << rank) - 1);
+    case_list axes = {0};
+    for (int axis = 0; axis < rank; axis++)
+        if (chosen >> axis & 1)
+            axes.dims[axes.rank++] = one_in(d, 4) ? axis - rank : axis;
+    say_list(d, "axes", axes);
+    maybe(d, 2, "keep");
+}
+
+static void along_axis(dice *d) {
+    say_axis(d, say_x(d, 1).rank);
+    d->layouts = "crtso"; /* softmax's gradient of equal numbers cancels */
+}
+
+static void reshape(dice *d) {
+    const fg_shape x = say_x(d, 1);
+    const int64_t kept = x.dims[between(d, 0, x.rank - 1)];
+    say_list(d, "y", one_in(d, 2) ? FG_SHAPE(kept, -1) : FG_SHAPE(-1, 1, kept));
+}
+
+static void transpose(dice *d) {
+    const int rank = say_x(d, 1).rank;
+    say_axis(d, rank);
+    say(d, ",%d", between(d, -rank, rank - 1));
+}
+
+static void permute(dice *d) {
+    case_list order = {.rank = say_x(d, 1).rank};
+    for (int axis = 0; axis < order.rank; axis++) {
+        const int other = between(d, 0, axis);
+        order.dims[axis] = order.dims[other];
+        order.dims[other] = axis;
+    }
+    say_list(d, "axes", order);
+}
+
+static void broadcast(dice *d) {
+    const fg_shape whole = any_shape(d, 1, 1);
+    say_list(d, "x", narrowed(d, whole));
+    say_list(d, "y", whole);
+}
+
+static void slice(dice *d) {
+    const fg_shape x = say_x(d, 1);
+    const int length = (int)x.dims[say_axis(d, x.rank)];
+    say(d, " size=%d", one_in(d, 3) ? between(d, -length - 2, -1) : between(d, 0, length / 2));
+    say(d, ",%d", one_in(d, 3) ? between(d, -2, -1) : between(d, length / 2, length + 2));
+    say(d, ",%d", between(d, 1, 3));
+}
+
+static void concat(dice *d) {
+    fg_shape shape = say_x(d, 1);
+    const int axis = say_axis(d, shape.rank);
+    shape.dims[axis] = between(d, 1, 5);
+    say_list(d, "y", shape);
+}
+
+static void pad(dice *d) {
+    say_axis(d, say_x(d, 1).rank);
+    say(d, " size=%d", between(d, 0, 3));
+    say(d, ",%d", between(d, 0, 3));
+    maybe(d, 2, "p=-1.5");
+}
+
+static int side(dice *d) {
+    return between(d, 1, d->medium ? 150 : 9);
+}
+
+static void matmul(dice *d) {
+    const int m = side(d), k = side(d), n = side(d), outer = between(d, 1, 3), inner = between(d, 1, 2);
+    const fg_shape a[] = {FG_SHAPE(k), FG_SHAPE(m, k), FG_SHAPE(m, k), FG_SHAPE(inner, m, k), FG_SHAPE(outer, 1, m, k)};
+    const fg_shape b[] = {FG_SHAPE(k), FG_SHAPE(k, n), FG_SHAPE(k, n), FG_SHAPE(inner, k, n), FG_SHAPE(1, inner, k, n)};
+    say_list(d, "x", a[between(d, 0, 4)]);
+    say_list(d, "y", b[between(d, 0, 4)]);
+}
+
+static void linear(dice *d) {
+    say_x(d, 1);
+    say(d, " out=%d", side(d));
+    maybe(d, 2, "bias");
+}
+
+static void matrix(dice *d) {
+    say(d, " x=%d", side(d));
+    say(d, ",%d", one_in(d, 2) ? side(d) : channels(d));
+}
+
+static void dgmm(dice *d) {
+    matrix(d);
+    maybe(d, 2, "left");
+}
+
+static void cdgmm(dice *d) {
+    matrix(d);
+    say(d, ",2");
+    maybe(d, 2, "left");
+}
+
+static void dirac(dice *d) {
+    const int parts = between(d, 1, 2);
+    say(d, " x=%d", channels(d));
+    say(d, ",%d", parts * (1 + channels(d)));
+    say(d, ",%d", ONE_OF(d, 1, 3, 3));
+    say(d, ",%d size=%d", ONE_OF(d, 1, 3, 5), parts);
+}
+
+static void cross_entropy(dice *d) {
+    matrix(d);
+    maybe(d, 2, "p=0.2");
+}
+
+// clang-format off
+static const struct {
+    const char *op;
+    void (*draw)(dice *d);
+    size_t share;
+} draws[] = {
+    {"conv2d_fused", fused_conv, 36}, {"conv2d", conv, 22}, {"conv2d_depthwise", depthwise, 22},
+    {"involution2d", involution, 22}, {"im2col", columns, 7}, {"col2im", columns, 7},
+    {"max_pool2d", max_pool, 7}, {"avg_pool2d", avg_pool, 6}, {"adaptive_avg_pool2d", adaptive_pool, 2},
+    {"moments", moments, 2}, {"affine_act", affine_act, 5}, {"batch_norm", batch_norm, 3},
+    {"matmul", matmul, 4}, {"linear", linear, 2}, {"dgmm", dgmm, 3}, {"cdgmm", cdgmm, 3}, {"dirac_weight", dirac, 1},
+    {"add", binary, 2}, {"sub", binary, 2}, {"mul", binary, 3}, {"div", binary, 2}, {"ncrelu", of_channels, 2},
+    {"scale", with_number, 1}, {"add_scalar", with_number, 1}, {"pow", with_number, 1}, {"leaky_relu", with_number, 1},
+    {"neg", unary, 1}, {"abs", unary, 1}, {"exp", unary, 1}, {"log", unary, 1}, {"sqrt", unary, 1}, {"relu", unary, 1},
+    {"relu6", unary, 1}, {"sigmoid", unary, 1}, {"tanh", unary, 1}, {"silu", unary, 1}, {"gelu", unary, 1},
+    {"hard_sigmoid", unary, 1}, {"hard_swish", unary, 1}, {"clamp", clamp, 1}, {"dropout", dropout, 1},
+    {"cast", unary, 1}, {"sum", unary, 1}, {"mean", unary, 1}, {"sum_over", over_axes, 2}, {"mean_over", over_axes, 1},
+    {"max_over", over_axes, 2}, {"argmax", along_axis, 1}, {"softmax", along_axis, 1}, {"log_softmax", along_axis, 1},
+    {"reshape", reshape, 1}, {"transpose", transpose, 1}, {"permute", permute, 1}, {"broadcast_to", broadcast, 1},
+    {"slice", slice, 1}, {"concat", concat, 1}, {"pad", pad, 1}, {"cross_entropy", cross_entropy, 2},
+    {"mse_loss", unary, 1}, {"binary_cross_entropy", unary, 1}, {"binary_cross_entropy_with_logits", unary, 1},
+};
+// clang-format on
+
+/* Half of the small cases, and a fifth of the others, have odd layouts; some have inputs without a gradient. */
+static void say_how_inputs_come(dice *d) {
+    const int choices = (int)strlen(d->layouts) - 1;
+    if (one_in(d, d->medium ? 5 : 2)) {
+        say(d, " layouts=");
+        for (int place = 0; place < (strstr(d->text, " norm") ? CASE_INPUTS : 3); place++)
+            say(d, "%c", d->layouts[between(d, 0, choices)]);
+        say(d, " incoming=%c", d->layouts[between(d, 0, choices)]);
+    }
+    static const char *const constants[] = {"0", "1", "0,1", "0,2", "1,2", "3,4,5,6", "0,3,4,5,6", "0,3,4"};
+    if (one_in(d, 5))
+        say(d, " constant=%s", constants[between(d, 0, COUNT(constants) - 1)]);
+}
+
+void case_draw(bool medium, size_t index, char text[CASE_TEXT]) {
+    size_t total = 0, row = 0;
+    for (size_t i = 0; i < COUNT(draws); i++)
+        total += draws[i].share;
+    const size_t prime = 1009; /* so that any `total` cases in a row give each op its share, well mixed */
+    for (size_t ticket = index * prime % total; ticket >= draws[row].share; row++)
+        ticket -= draws[row].share;
+    dice d = {.state = 2 * index + medium, .medium = medium, .text = text, .layouts = "crtsob"};
+    snprintf(text, CASE_TEXT, "%s", draws[row].op);
+    draws[row].draw(&d);
+    say_how_inputs_come(&d);
+}

@@ -1,0 +1,288 @@
+/* The fixed rows of the case table. A new op needs a row in `small`, which a test sees to. */
+#include "cases.h"
+
+#include <stdio.h>
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+static const char *const small[] = {
+    "add x=2,3,4,5 y=2,3,4,5",
+    "add x=2,3,4,5 y=3,1,1",
+    "sub x=4,1 y=1,5 layouts=st",
+    "mul x=2,3,2,5 y=2,3,2,5 layouts=cr",
+    "mul x=37 y=37",
+    "mul x= y=3,2",
+    "div x=3,5 y=5",
+    "scale x=3,7 p=-1.5",
+    "add_scalar x=3,7 p=0.25",
+    "pow x=19 p=2",
+    "pow x=19 p=-0.5",
+    "pow x=19 p=0",
+    "leaky_relu x=37 p=0.1",
+    "neg x=2,3",
+    "abs x=37",
+    "exp x=37",
+    "log x=37",
+    "sqrt x=37",
+    "relu x=2,3,3,2",
+    "relu6 x=97",
+    "sigmoid x=37",
+    "tanh x=37",
+    "silu x=37",
+    "gelu x=37",
+    "hard_sigmoid x=37",
+    "hard_swish x=37",
+    "ncrelu x=2,3,2,3",
+    "ncrelu x=3,16",
+    "clamp x=37 p=-1 q=2",
+    "clamp x=37 p=-inf q=1",
+    "dropout x=2,3,4,2 p=0.3",
+    "cast x=5,3",
+
+    "sum x=3,4,5",
+    "mean x=3,4,5",
+    "sum_over x=2,3,4,5 axes=0,2,3",
+    "mean_over x=2,3,4,5 axes=2,3",
+    "mean_over x=4,5 axes=-1 keep",
+    "max_over x=2,3,4 axes=0,2",
+    "max_over x=3,5 axes=0 keep layouts=b",
+    "argmax x=4,7 axes=1",
+    "argmax x=4,7 axes=0 keep layouts=b",
+    "softmax x=3,7 axes=1",
+    "log_softmax x=2,5,3 axes=1",
+
+    "reshape x=2,3,2,2 y=2,-1",
+    "transpose x=2,3,4 axes=0,-1",
+    "permute x=2,3,4,2 axes=2,0,3,1",
+    "broadcast_to x=3,1 y=2,3,4",
+    "slice x=3,9 axes=1 size=1,-1,3",
+    "concat x=2,3,2,2 y=2,1,2,2 axes=1",
+    "pad x=2,3,4 axes=1 size=2,1 p=0.5",
+
+    "matmul x=3,4 y=4,5",
+    "matmul x=3,4 y=4,5 layouts=tt",
+    "matmul x=2,1,3,4 y=3,4,2",
+    "matmul x=4 y=4,3",
+    "matmul x=2,3,4 y=4",
+    "matmul x=5 y=5",
+    "linear x=3,5 out=4 bias",
+    "linear x=2,3,5 out=4",
+    "dgmm x=4,4",
+    "dgmm x=4,4 left",
+    "dgmm x=3,17 constant=0",
+    "cdgmm x=3,5,2",
+    "cdgmm x=3,5,2 left",
+    "dirac_weight x=3,4,3,3 size=2",
+    "dirac_weight x=2,3,1,3 size=1",
+
+    "cross_entropy x=9,5",
+    "cross_entropy x=9,5 p=0.1",
+    "mse_loss x=3,5",
+    "binary_cross_entropy x=3,5",
+    "binary_cross_entropy_with_logits x=3,5",
+
+    "conv2d x=2,3,5,4 out=4 kernel=3 padding=1 bias",
+    "conv2d x=2,4,7,5 out=6 kernel=3,2 stride=2,1 padding=1,0 dilation=1,2 groups=2",
+    "conv2d x=2,3,4,5 out=5 kernel=1",
+    "conv2d x=2,3,4,5 out=5 kernel=1 stride=2",
+    "conv2d x=1,3,4,3 out=2 kernel=1 padding=1 bias",
+    "conv2d x=1,2,8,5 out=3 kernel=7,3 stride=2,1 padding=3,1 constant=0",
+    "conv2d_depthwise x=2,3,5,6 kernel=3 padding=1",
+    "conv2d_depthwise x=1,8,5,6 kernel=3 stride=2 padding=1 bias",
+    "conv2d_depthwise x=2,2,6,5 out=6 kernel=2,3 stride=1,2 padding=0,2 dilation=2,1 bias",
+    "involution2d x=1,4,4,5 kernel=3 padding=1 groups=2 bias",
+    "involution2d x=2,3,7,5 kernel=3,2 stride=2,1 padding=2,1 dilation=2,3",
+    "im2col x=2,2,4,5 kernel=3 padding=1",
+    "im2col x=3,6,4 kernel=2,3 stride=2,1 padding=0,1 dilation=2,1",
+    "col2im x=2,2,4,3 kernel=3 padding=1",
+    "col2im x=3,6,4 kernel=2,3 stride=2,1 padding=0,1 dilation=2,1",
+    "max_pool2d x=2,3,5,6 kernel=2",
+    "max_pool2d x=1,3,6,7 kernel=3 stride=2 padding=1 ceil",
+    "max_pool2d x=1,1,18,17 kernel=17,16 stride=1",
+    "avg_pool2d x=2,3,5,7 kernel=2 ceil",
+    "avg_pool2d x=1,3,6,5 kernel=3,2 stride=2,1 padding=1",
+    "adaptive_avg_pool2d x=2,3,5,7 size=3,2",
+    "adaptive_avg_pool2d x=2,3,2,3 size=1,1",
+    "adaptive_avg_pool2d x=1,2,2,3 size=5,4",
+
+    "moments x=3,4,2,3",
+    "moments x=9,5 running",
+    "affine_act x=2,3,3,4",
+    "affine_act x=2,8,2,3 relu residual",
+    "affine_act x=3,5,7 relu6 bare",
+    "batch_norm x=3,4,2,3 running",
+    "batch_norm x=12,5 bare",
+    "batch_norm x=2,3,5 eval p=0.01",
+};
+
+/* Each of these comes with every combination of fusions. */
+static const char *const small_convolutions[] = {
+    "x=2,3,4,3 out=4 kernel=3,2 padding=1",
+    "x=2,8,3,2 out=8 kernel=1",
+    "x=1,8,5,3 groups=8 kernel=3 stride=2,1 padding=1",
+};
+static const char *const input_norms[] = {"", " norm", " norm relu", " norm relu6"};
+static const char *const measures[] = {"", " measure", " measure running"};
+static const char *const biases[] = {"", " bias"};
+
+static const char *const layers[] = {
+    "involution2d x=2,32,28,28 kernel=3 padding=1 groups=2",
+    "involution2d x=1,64,28,28 kernel=7 padding=3 groups=4",
+    "involution2d x=2,128,15,15 kernel=7 stride=2 padding=3 groups=8",
+    "involution2d x=2,256,14,14 kernel=7 padding=3 groups=16 bias",
+    "involution2d x=3,512,7,7 kernel=7 padding=3 groups=32",
+    "involution2d x=1,48,19,33 kernel=5 padding=2 groups=6",
+    "linear x=16,1024 out=1000 bias",
+    "linear x=128,512 out=10 bias",
+    "matmul x=130,300 y=300,70",
+    "matmul x=3,65,129 y=129,200 layouts=rt",
+    "max_pool2d x=2,64,29,28 kernel=3 stride=2 padding=1",
+    "max_pool2d x=4,32,14,14 kernel=2",
+    "avg_pool2d x=2,128,15,15 kernel=2 ceil",
+    "adaptive_avg_pool2d x=4,512,7,7 size=1,1",
+    "mean_over x=4,1024,7,7 axes=2,3",
+    "sum_over x=4,196,14,14 axes=0,2,3",
+    "sum_over x=3,20001 axes=1",
+    "max_over x=5000,9 axes=0",
+    "mean x=100003",
+    "argmax x=130,1000 axes=1",
+    "log_softmax x=33,1000 axes=1",
+    "cross_entropy x=130,1000 p=0.1",
+    "cross_entropy x=1030,10",
+    "moments x=8,16,28,28 running",
+    "moments x=5,1024,3,3 running",
+    "moments x=3,17,23,19",
+    "affine_act x=4,64,14,14 relu residual",
+    "affine_act x=3,2048,7,7 relu residual",
+    "affine_act x=5,24,13,11 relu6",
+    "affine_act x=5,17,13,11",
+    "batch_norm x=4,128,14,14 running",
+    "ncrelu x=3,64,14,14",
+    "ncrelu x=3,17,13,11",
+    "relu6 x=3,40,31,29",
+    "gelu x=70001",
+    "dropout x=70001 p=0.5",
+    "add x=3,64,14,14 y=3,64,14,14",
+    "add x=3,64,14,14 y=3,64,14,14 layouts=cr",
+    "mul x=8,3,64,65 y=8,3,64,65",
+    "mul x=4,96,14,14 y=4,96,1,1",
+    "dgmm x=130,1024",
+    "dgmm x=130,1024 left",
+    "dgmm x=1031,67",
+    "cdgmm x=70,1024,2",
+    "cdgmm x=67,515,2 left",
+    "im2col x=2,64,14,14 kernel=3 padding=1",
+    "im2col x=2,16,15,17 kernel=3 stride=2 padding=1 layouts=r incoming=r",
+    "col2im x=2,32,14,14 kernel=3 padding=1",
+    "dirac_weight x=64,128,3,3 size=2",
+};
+
+static const char *const layer_convolutions[] = {
+    /* Stems */
+    "x=4,1,28,28 out=16 kernel=3 padding=1",
+    "x=2,3,45,48 out=32 kernel=3 stride=2 padding=1",
+    "x=2,3,32,32 out=64 kernel=3 padding=1",
+    "x=1,3,46,50 out=64 kernel=7 stride=2 padding=3",
+    /* Depthwise */
+    "x=3,16,28,28 groups=16 kernel=3 padding=1",
+    "x=1,32,37,112 groups=32 kernel=3 padding=1",
+    "x=3,32,28,28 groups=32 kernel=3 stride=2 padding=1",
+    "x=1,64,25,57 groups=64 kernel=3 stride=2 padding=1",
+    "x=2,128,14,14 groups=128 kernel=3 padding=1",
+    "x=5,128,7,7 groups=128 kernel=3 stride=2 padding=1",
+    "x=9,256,4,4 groups=256 kernel=3 padding=1",
+    "x=1,512,14,14 groups=512 kernel=3 stride=2 padding=1",
+    "x=17,512,2,2 groups=512 kernel=3 padding=1",
+    "x=2,1024,7,7 groups=1024 kernel=3 padding=1",
+    "x=1,96,20,23 groups=96 kernel=7 padding=3",
+    "x=2,24,19,17 groups=24 kernel=5 stride=2 padding=2",
+    "x=2,17,19,17 groups=17 kernel=7,3 stride=2,1 padding=3,1",
+    "x=2,32,15,17 groups=32 kernel=3 padding=2 dilation=2",
+    "x=2,16,15,17 groups=16 out=32 kernel=3 padding=1",
+    /* Pointwise */
+    "x=3,16,28,28 out=32 kernel=1",
+    "x=2,32,27,29 out=64 kernel=1",
+    "x=3,64,14,14 out=64 kernel=1",
+    "x=3,64,14,14 out=128 kernel=1",
+    "x=2,128,14,14 out=128 kernel=1",
+    "x=5,128,7,7 out=256 kernel=1",
+    "x=3,256,7,7 out=256 kernel=1",
+    "x=9,256,4,4 out=512 kernel=1",
+    "x=1,512,7,7 out=512 kernel=1",
+    "x=5,1024,2,2 out=1024 kernel=1",
+    "x=2,256,14,14 out=64 kernel=1",
+    "x=2,64,14,14 out=16 kernel=1",
+    "x=2,16,14,14 out=196 kernel=1",
+    "x=2,8,28,28 out=18 kernel=1",
+    "x=2,17,13,11 out=24 kernel=1",
+    "x=2,64,15,14 out=128 kernel=1 stride=2",
+    /* Dense */
+    "x=2,32,28,28 out=16 kernel=3 padding=1",
+    "x=2,64,14,14 out=64 kernel=3 padding=1",
+    "x=2,64,15,14 out=128 kernel=3 stride=2 padding=1",
+    "x=2,128,7,7 out=128 kernel=3 padding=1",
+    "x=1,256,5,6 out=256 kernel=3 padding=1",
+    "x=2,17,13,11 out=24 kernel=5 padding=2",
+    "x=2,24,15,11 out=17 kernel=7,3 stride=2,1 padding=3,1",
+    "x=2,64,13,12 out=96 groups=4 kernel=3 padding=2 dilation=2",
+};
+/* As the layers of a network are called: on their own, between two norms, and in two ways that take turns. */
+static const char *const usual_fusions[] = {"", " norm relu6 measure running"};
+static const char *const other_fusions[] = {
+    " measure constant=0",         " norm relu bias",       " measure bias",     " norm measure",
+    " norm relu constant=3,4,5,6", " norm relu constant=1", " norm relu measure"};
+
+static const char *const large[] = {
+    "conv2d_fused x=5,32,112,112 groups=32 kernel=3 padding=1 norm relu6 measure running",
+    "conv2d_fused x=3,64,112,112 groups=64 kernel=3 stride=2 padding=1 norm relu6 measure",
+    "conv2d_fused x=24,512,14,14 groups=512 kernel=3 padding=1 norm relu6 measure",
+    "conv2d_fused x=5,32,112,112 out=64 kernel=1 norm relu6 measure running",
+    "conv2d_fused x=13,64,56,55 out=128 kernel=1 norm relu6 measure",
+    "conv2d_fused x=25,128,28,27 out=128 kernel=1 norm relu6 measure",
+    "conv2d_fused x=9,256,28,27 out=256 kernel=1 norm relu measure",
+    "conv2d_fused x=4,3,224,224 out=32 kernel=3 stride=2 padding=1 measure constant=0",
+    "conv2d_fused x=32,32,32,32 out=32 kernel=3 padding=1 norm relu measure",
+    "involution2d x=6,64,56,56 kernel=7 padding=3 groups=4",
+    "affine_act x=8,64,56,56 relu residual",
+    "moments x=8,64,56,56",
+    "ncrelu x=8,64,56,56",
+    "dgmm x=300,8192",
+    "mul x=40,3,128,128 y=40,3,128,128",
+};
+
+static bool row(char text[CASE_TEXT], const char *plain) {
+    return snprintf(text, CASE_TEXT, "%s", plain) > 0;
+}
+
+static bool fused_row(char text[CASE_TEXT], const char *geometry, const char *a, const char *b, const char *c) {
+    return snprintf(text, CASE_TEXT, "conv2d_fused %s%s%s%s", geometry, a, b, c) > 0;
+}
+
+static bool small_row(size_t index, char text[CASE_TEXT]) {
+    if (index < COUNT(small))
+        return row(text, small[index]);
+    index -= COUNT(small);
+    const size_t bias = index % COUNT(biases), measure = index / COUNT(biases) % COUNT(measures);
+    const size_t rest = index / COUNT(biases) / COUNT(measures), geometry = rest / COUNT(input_norms);
+    return geometry < COUNT(small_convolutions) &&
+           fused_row(text, small_convolutions[geometry], input_norms[rest % COUNT(input_norms)], measures[measure],
+                     biases[bias]);
+}
+
+static bool layer_row(size_t index, char text[CASE_TEXT]) {
+    if (index < COUNT(layers))
+        return row(text, layers[index]);
+    index -= COUNT(layers);
+    const size_t geometry = index / 4, way = index % 4;
+    const char *fusion = way < 2 ? usual_fusions[way] : other_fusions[(2 * geometry + way) % COUNT(other_fusions)];
+    return geometry < COUNT(layer_convolutions) && fused_row(text, layer_convolutions[geometry], fusion, "", "");
+}
+
+bool case_at(case_set set, size_t index, char text[CASE_TEXT]) {
+    switch (set) {
+    case CASES_SMALL: return small_row(index, text);
+    case CASES_LAYERS: return layer_row(index, text);
+    case CASES_LARGE: return index < COUNT(large) && row(text, large[index]);
+    default: case_draw(set == CASES_MEDIUM, index, text); return true;
+    }
+}

@@ -1,0 +1,131 @@
+/* The values of a case's inputs and incoming gradients: a function of its text. */
+#include "cases.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* SplitMix64 */
+uint64_t case_random(uint64_t *state) {
+    uint64_t z = (*state += 0x9e3779b97f4a7c15);
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
+    return z ^ (z >> 31);
+}
+
+static uint64_t stream_of(const op_case *c, int number) {
+    uint64_t state = (uint64_t)number;
+    for (const char *letter = c->text; *letter; letter++)
+        state = case_random(&state) + (unsigned char)*letter;
+    return state;
+}
+
+static double round_to(double value, int bits) {
+    if (bits >= 53)
+        return value;
+    if (fabs(value) < 0x1p-14) /* f16 would drop bits */
+        return 0;
+    const uint64_t unit = UINT64_C(1) << (53 - bits);
+    uint64_t pattern;
+    memcpy(&pattern, &value, sizeof value);
+    pattern = (pattern + unit / 2) & ~(unit - 1);
+    memcpy(&value, &pattern, sizeof value);
+    return value;
+}
+
+static double draw(const case_input *input, int bits, uint64_t *stream) {
+    const uint64_t random = case_random(stream);
+    const double u = (double)(random >> 32) * 0x1p-32, v = (double)(random & UINT32_MAX) * 0x1p-32;
+    const double centred = (u - v) * sqrt(6);
+    double value = centred;
+    switch (input->values) {
+    case CASE_OFF_CENTRE: value = centred + 0.5; break;
+    case CASE_OFF_KINKS: value = floor(3 * centred) + 0.1 + 0.8 * (3 * centred - floor(3 * centred)); break;
+    case CASE_NONZERO: value = copysign(0.5 + 1.5 * u, v - 0.3); break;
+    case CASE_POSITIVE: value = 0.5 + 1.5 * u; break;
+    case CASE_PROBABILITY: value = 0.05 + 0.9 * u; break;
+    case CASE_LABELS: return v < 0.1 ? -100 : floor(u * input->scale);
+    default: break;
+    }
+    return round_to(value * input->scale, bits);
+}
+
+static void repeat_along_axis_0(case_array *array) {
+    const size_t run = array->count && array->shape.rank ? array->count / (size_t)array->shape.dims[0] : array->count;
+    for (size_t i = run; i < array->count; i++)
+        array->values[i] = array->values[i - run];
+}
+
+static bool fill(const case_input *input, char layout, int bits, uint64_t stream, case_array *array) {
+    *array = (case_array){.count = 1, .shape = input->shape};
+    for (int axis = 0; axis < input->shape.rank; axis++)
+        if (input->shape.dims[axis] < 0 || __builtin_mul_overflow(array->count, input->shape.dims[axis], &array->count))
+            return false;
+    if (!(array->values = calloc(array->count + 1, sizeof(double))))
+        return false;
+    for (size_t i = 0; i < array->count; i++)
+        array->values[i] = draw(input, bits, &stream);
+    if (input->values == CASE_LABELS && array->values[0] < 0) /* with no label at all the loss is NaN */
+        array->values[0] = 0;
+    if (layout == 'b')
+        repeat_along_axis_0(array);
+    return true;
+}
+
+static double element_or(const case_array *array, size_t index, double otherwise) {
+    return array->values ? array->values[index] : otherwise;
+}
+
+/* Draws x again wherever a norm takes it so near 0 or 6 that rounding could pick the other side. */
+static void avoid_kinks(const op_case *c, case_data *data) {
+    case_array *in = data->in, *x = &in[CASE_X];
+    if (!x->count || x->shape.rank < 2)
+        return;
+    const size_t channels = (size_t)x->shape.dims[1], pixels = x->count / (size_t)x->shape.dims[0] / channels;
+    uint64_t stream = stream_of(c, -1);
+    for (size_t i = 0; i < x->count; i++) {
+        const size_t channel = i / pixels % channels;
+        const double scale = element_or(&in[CASE_NORM_WEIGHT], channel, 1) /
+                             sqrt(in[CASE_VARIANCE].values[channel] + (c->p > 0 ? c->p : 1e-5));
+        const double shift = element_or(&in[CASE_NORM_BIAS], channel, 0) - in[CASE_MEAN].values[channel] * scale +
+                             (c->residual ? in[CASE_Y].values[i] : 0);
+        while (fabs(fabs(x->values[i] * scale + shift - 3) - 3) < 0.1)
+            x->values[i] = draw(&c->in[CASE_X], data->bits, &stream);
+    }
+    if (c->layouts[CASE_X] == 'b')
+        repeat_along_axis_0(x);
+}
+
+bool case_fill_inputs(const op_case *c, case_data *data) {
+    for (int place = 0; place < CASE_INPUTS; place++)
+        if (c->in[place].values != CASE_ABSENT &&
+            !fill(&c->in[place], c->layouts[place], data->bits, stream_of(c, place), &data->in[place]))
+            return false;
+    if (c->norm && data->in[CASE_MEAN].values && (c->relu || c->relu6))
+        avoid_kinks(c, data);
+    return true;
+}
+
+bool case_fill_incoming(const op_case *c, int output, fg_shape shape, case_data *data) {
+    /* A moment's gradient is shared out among the rows of z, so it must be large to count beside z's own. */
+    const size_t rows = output > 0 && shape.dims[0] > 0 ? data->incoming[0].count / (size_t)shape.dims[0] : 0;
+    const case_input input = {CASE_CENTRED, shape, .scale = fmin(1 + (double)rows / 8, 256)};
+    return fill(&input, c->incoming[0], data->bits, stream_of(c, CASE_INPUTS + output), &data->incoming[output]);
+}
+
+static void free_arrays(case_array arrays[], int count) {
+    for (int i = 0; i < count; i++) {
+        free(arrays[i].values);
+        arrays[i] = (case_array){0};
+    }
+}
+
+void case_free_data(case_data *data) {
+    free_arrays(data->in, CASE_INPUTS);
+    free_arrays(data->incoming, CASE_OUTPUTS);
+}
+
+void case_free_results(case_results *results) {
+    free_arrays(results->out, CASE_OUTPUTS);
+    free_arrays(results->gradients, CASE_INPUTS);
+}
