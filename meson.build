@@ -25,7 +25,8 @@ libfusegrad = library('fusegrad', sources, objects: objects, c_args: strict_args
 fusegrad_dep = declare_dependency(link_with: libfusegrad, include_directories: public_includes, dependencies: libm)
 
 subdir('cli')
-fusegrad_command = executable('fusegrad', cli_sources, c_args: strict_args, dependencies: fusegrad_dep,
+fusegrad_command = executable('fusegrad', cli_sources, link_with: case_table,
+                              c_args: strict_args, dependencies: fusegrad_dep,
                               build_by_default: false)
 subdir('examples')
 subdir('tests')

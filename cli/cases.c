@@ -125,41 +125,47 @@ static bool is_recorded(fg_tensor x) {
     return fg_is_tensor(x) && fg_requires_grad(x);
 }
 
-static void run_backward(const op_case *c, const fg_tensor in[], const fg_tensor out[], case_mode mode, case_data *data,
-                         case_results *results) {
+void case_backward(const op_case *c, const fg_tensor in[CASE_INPUTS], const fg_tensor out[CASE_OUTPUTS],
+                   const fg_tensor incoming[CASE_OUTPUTS], bool differentiable, fg_tensor gradients[CASE_INPUTS]) {
     static const fg_op join = FG_OP(.name = "join", .attrs_size = sizeof(fg_tensor[CASE_OUTPUTS]),
                                     .forward = join_forward, .backward = join_backward, .differentiable = true);
-    fg_context *fg = in[CASE_X].context;
-    fg_tensor incoming[CASE_OUTPUTS] = {0}, leaves[CASE_INPUTS], gradients[CASE_INPUTS];
-    for (int i = 0; i < CASE_OUTPUTS; i++) {
-        if (!is_recorded(out[i]))
-            continue;
-        if (!data->incoming[i].values && !case_fill_incoming(c, i, fg_shape_of(out[i]), data))
-            fail_for_memory(fg, c);
-        incoming[i] =
-            upload(fg, &data->incoming[i], fg_dtype_of(out[i]), (char)(mode == CASE_DENSE ? 'r' : *c->incoming));
-    }
+    fg_tensor leaves[CASE_INPUTS], found[CASE_INPUTS] = {0};
     size_t count = 0;
     for (int place = 0; place < CASE_INPUTS; place++)
         if (case_has_gradient(c, place))
             leaves[count++] = in[place];
-    if (fg_gradients(fg_apply(&join, CASE_OUTPUTS, out, incoming), count, leaves, gradients,
-                     FG_GRADIENT(.differentiable = mode == CASE_RECORDED)) != FG_OK)
-        return;
+    if (is_recorded(out[0]) && fg_is_tensor(out[1]))
+        fg_gradients(fg_apply(&join, CASE_OUTPUTS, out, incoming), count, leaves, found,
+                     FG_GRADIENT(.differentiable = differentiable));
+    else if (is_recorded(out[0]))
+        fg_gradients(out[0], count, leaves, found, FG_GRADIENT(.seed = incoming[0], .differentiable = differentiable));
     for (int place = CASE_INPUTS - 1; place >= 0; place--)
-        if (case_has_gradient(c, place))
-            download(c, gradients[--count], &results->gradients[place]);
+        gradients[place] = case_has_gradient(c, place) ? found[--count] : FG_NONE;
+}
+
+static void make_incoming(const op_case *c, const fg_tensor out[], bool dense, case_data *data, fg_tensor incoming[]) {
+    for (int i = 0; i < CASE_OUTPUTS; i++) {
+        incoming[i] = FG_NONE;
+        if (!is_recorded(out[i]))
+            continue;
+        if (!data->incoming[i].values && !case_fill_incoming(c, i, fg_shape_of(out[i]), data))
+            fail_for_memory(out[i].context, c);
+        incoming[i] =
+            upload(out[i].context, &data->incoming[i], fg_dtype_of(out[i]), (char)(dense ? 'r' : *c->incoming));
+    }
 }
 
 fg_status case_evaluate(fg_context *fg, const op_case *c, fg_dtype dtype, case_mode mode, case_data *data,
                         case_results *results) {
     const fg_scope scope = fg_scope_begin(fg);
-    fg_tensor in[CASE_INPUTS], out[CASE_OUTPUTS];
+    fg_tensor in[CASE_INPUTS], out[CASE_OUTPUTS], incoming[CASE_OUTPUTS], gradients[CASE_INPUTS];
     *results = (case_results){0};
     make_inputs(fg, c, dtype, mode == CASE_DENSE, data, in);
     case_call(c, in, out);
-    if (is_recorded(out[0]))
-        run_backward(c, in, out, mode, data, results);
+    make_incoming(c, out, mode == CASE_DENSE, data, incoming);
+    case_backward(c, in, out, incoming, mode == CASE_RECORDED, gradients);
+    for (int place = 0; place < CASE_INPUTS; place++)
+        download(c, gradients[place], &results->gradients[place]);
     for (int i = 0; i < CASE_OUTPUTS; i++)
         download(c, out[i], &results->out[i]);
     fg_scope_end(scope);

@@ -74,15 +74,19 @@ typedef enum {
 bool case_at(case_set set, size_t index, char text[CASE_TEXT]); /* false past the last */
 void case_draw(bool medium, size_t index, char text[CASE_TEXT]);
 
-/* ---- Running one (cases_ops.c, cases.c, cases_values.c) ---- */
+/* ---- Running one (cases_parse.c, cases_ops.c, cases_values.c, cases.c) ---- */
 
 const case_op *case_op_at(size_t index); /* NULL past the last */
 bool case_parse(const char *text, op_case *c);
+void case_describe_inputs(op_case *c); /* again, after a change to its fields */
 const char *case_input_name(int place);
 bool case_has_gradient(const op_case *c, int place);
 fg_dtype case_input_dtype(const op_case *c, int place, fg_dtype dtype);
 /* Sets all of out; those that the op does not have are FG_NONE. */
 void case_call(const op_case *c, const fg_tensor in[CASE_INPUTS], fg_tensor out[CASE_OUTPUTS]);
+/* Takes a gradient for each output that was recorded. An input that gets none has FG_NONE in gradients. */
+void case_backward(const op_case *c, const fg_tensor in[CASE_INPUTS], const fg_tensor out[CASE_OUTPUTS],
+                   const fg_tensor incoming[CASE_OUTPUTS], bool differentiable, fg_tensor gradients[CASE_INPUTS]);
 /* The same values in another layout. */
 fg_tensor case_lay_out(fg_tensor x, char layout);
 

@@ -61,6 +61,15 @@ static bool parse_word(char *word, op_case *c) {
     return false;
 }
 
+void case_describe_inputs(op_case *c) {
+    c->in[CASE_X] = (case_input){.values = c->op->values, .shape = c->x, .scale = 1};
+    if (c->op->describe_inputs)
+        c->op->describe_inputs(c);
+    for (int i = 0; i < c->constant.rank; i++)
+        if (c->constant.dims[i] >= 0 && c->constant.dims[i] < CASE_INPUTS)
+            c->in[c->constant.dims[i]].constant = true;
+}
+
 bool case_parse(const char *text, op_case *c) {
     *c = (op_case){0};
     if (snprintf(c->text, CASE_TEXT, "%s", text) >= CASE_TEXT)
@@ -76,12 +85,6 @@ bool case_parse(const char *text, op_case *c) {
     for (char *word; (word = strtok_r(NULL, " ", &rest));)
         if (!parse_word(word, c))
             return false;
-
-    c->in[CASE_X] = (case_input){.values = c->op->values, .shape = c->x, .scale = 1};
-    if (c->op->describe_inputs)
-        c->op->describe_inputs(c);
-    for (int i = 0; i < c->constant.rank; i++)
-        if (c->constant.dims[i] >= 0 && c->constant.dims[i] < CASE_INPUTS)
-            c->in[c->constant.dims[i]].constant = true;
+    case_describe_inputs(c);
     return true;
 }

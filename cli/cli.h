@@ -94,4 +94,6 @@ void cli_json_end(cli_json *line);
 
 /* ---- The commands ---- */
 
+int cli_bench(cli_call *call);
+
 #endif

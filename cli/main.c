@@ -4,6 +4,7 @@
 #include <string.h>
 
 static const cli_command commands[] = {
+    {"bench", "[OP...]", "Time a training step of a model, or single ops", cli_bench},
     {0},
 };
 
