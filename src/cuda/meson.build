@@ -42,12 +42,24 @@ nvcc_command = (ccache.found() ? [ccache] : []) + [nvcc.full_path()] + nvcc_args
 nvcc_files = ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
 
 sources += files(
+  'backend.c',
   'blas.c',
   'runtime.c',
   'unwritten.c',
 )
 kernels = [
+  'copy',
+  'cross_entropy',
+  'dgmm',
+  'dirac',
+  'elementwise',
+  'im2col',
+  'norm',
+  'optimizer',
   'partials',
+  'pool',
+  'reduce',
+  'unary',
 ]
 # Dense convolutions
 kernels += [

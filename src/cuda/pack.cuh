@@ -145,5 +145,16 @@ FGI_DEVICE void store_wide(T *to, const Pack<Wide<T>, N> &wide) {
     store_pack(to, narrow<T>(wide));
 }
 
+/* to[at] = value, in a type whose wide type is W and that is known only as the kernel runs */
+template <class W>
+FGI_DEVICE void store_as(fg_dtype dtype, void *to, int64_t at, W value) {
+    if (sizeof(W) == 4 && dtype == FG_BF16)
+        ((bf16 *)to)[at] = bf16(value);
+    else if (sizeof(W) == 4 && dtype == FG_F16)
+        ((f16 *)to)[at] = f16(value);
+    else
+        ((W *)to)[at] = value;
+}
+
 } // namespace fgi
 #endif

@@ -115,15 +115,8 @@ FGI_DEVICE void finish_sums(const typename Partials<W>::Sums &sums, unsigned blo
     if (!add_up(sums.table, block, shared, first, total, term))
         return;
 #pragma unroll
-    for (int i = 0; i < N; i++) {
-        const W value = sums.divisor == 1 ? total[i] : total[i] / sums.divisor;
-        if (sums.to_type == FG_BF16)
-            ((bf16 *)sums.to)[first * N + i] = bf16(float(value));
-        else if (sums.to_type == FG_F16)
-            ((f16 *)sums.to)[first * N + i] = f16(float(value));
-        else
-            ((W *)sums.to)[first * N + i] = value;
-    }
+    for (int i = 0; i < N; i++)
+        store_as(sums.to_type, sums.to, first * N + i, sums.divisor == 1 ? total[i] : total[i] / sums.divisor);
 }
 
 template <class W>

@@ -1,0 +1,89 @@
+/* Kernels on arrays [rows, channels] in which a thread keeps to one pack of channels, so that their coefficients and
+ * sums stay in its registers. A block is threadIdx.x packs wide and threadIdx.y rows (lanes) deep. The blocks that
+ * stand side by side make up a part, and the parts take turns down the rows. */
+#ifndef FGI_CUDA_COLUMNS_CUH
+#define FGI_CUDA_COLUMNS_CUH
+
+#include "pack.cuh"
+
+namespace fgi {
+
+constexpr int column_threads = 256, column_unroll = 4;
+
+template <int N>
+struct Columns {
+    int64_t rows, channels;
+    int width, lanes;
+    unsigned tiles, parts;
+
+    /* No more blocks than max_blocks, unless one part takes more. */
+    Columns(int64_t rows, int64_t channels, int64_t max_blocks) : rows(rows), channels(channels) {
+        const int64_t packs = channels / N;
+        tiles = (unsigned)ceil_div(packs, N == 1 ? 128 : 32);
+        width = (int)ceil_div(packs, tiles);
+        lanes = (int)lesser(column_threads / width, rows);
+        const int64_t turns = ceil_div(rows, lanes * column_unroll);
+        parts = (unsigned)lesser(turns, greater(max_blocks / tiles, 1));
+    }
+    Grid grid() const { return {tiles * parts, dim3(width, lanes)}; }
+
+    FGI_DEVICE int64_t part() const { return blockIdx.x / tiles; }
+    FGI_DEVICE int64_t first_channel(int x) const { return ((int64_t)(blockIdx.x % tiles) * width + x) * N; }
+    /* The first of this thread's channels. A thread past the end is given real ones to read, and no rows. */
+    FGI_DEVICE int64_t channel() const { return lesser(first_channel(threadIdx.x), channels - N); }
+
+    /* use(at, load(at)) for the offset of each of this thread's packs.
+     * The kernel before this one most likely left its last rows in the cache. So a kernel that gathers sums goes
+     * upwards, and leaves the first rows there for the one that applies them. */
+    template <int unroll = column_unroll, class Load, class Use>
+    FGI_DEVICE void each_row(bool upwards, Load load, Use use) const {
+        if (first_channel(threadIdx.x) >= channels)
+            return;
+        const int64_t first = part() * (lanes * unroll) + threadIdx.y, turn = (int64_t)parts * (lanes * unroll);
+        const int64_t step = upwards ? -channels : channels;
+        int64_t at = (upwards ? rows - 1 - first : first) * channels + channel();
+        for (int64_t left = rows - first; left > 0; left -= turn, at += turn * step) {
+            const int present = (int)lesser(left, column_threads * unroll);
+            decltype(load(at)) loaded[unroll];
+#pragma unroll
+            for (int k = 0; k < unroll; k++)
+                if (k * lanes < present)
+                    loaded[k] = load(at + k * lanes * step);
+#pragma unroll
+            for (int k = 0; k < unroll; k++)
+                if (k * lanes < present)
+                    use(at + k * lanes * step, loaded[k]);
+        }
+    }
+
+    /* Adds up M sums a channel over the block's lanes, and has some thread call write(channel, totals) for each. */
+    template <class W, int M, class Write>
+    FGI_DEVICE void sum_lanes(const Pack<W, N> (&sums)[M], Write write) const {
+        __shared__ W shared[M][N][column_threads + 32 / N];
+        const int thread = threadIdx.y * width + threadIdx.x;
+#pragma unroll
+        for (int m = 0; m < M; m++)
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                shared[m][i][thread] = sums[m][i];
+        __syncthreads();
+        for (int own = thread; own < width * N && first_channel(0) + own < channels; own += width * lanes) {
+            W totals[M] = {};
+#pragma unroll 4
+            for (int lane = 0; lane < lanes; lane++)
+#pragma unroll
+                for (int m = 0; m < M; m++)
+                    totals[m] += shared[m][own % N][lane * width + own / N];
+            write(first_channel(0) + own, totals);
+        }
+    }
+};
+
+/* As many blocks as the GPU holds at once */
+template <int N, class Kernel>
+Columns<N> resident_columns(fgi_device *device, Kernel kernel, int64_t rows, int64_t channels) {
+    return Columns<N>(rows, channels, resident_blocks(device, kernel, column_threads));
+}
+
+} // namespace fgi
+#endif
