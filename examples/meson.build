@@ -1,0 +1,13 @@
+# Each is a whole program. One that needs a GPU exits with 77 where there is none.
+foreach name : [
+  'custom_op',
+  'hadamard_nvrtc',
+]
+  executable(name, name + '.c', c_args: strict_args, dependencies: fusegrad_dep)
+endforeach
+
+if with_cuda
+  add2 = custom_target('add2.cu.o', input: 'add2.cu', output: 'add2.cu.o', depfile: 'add2.cu.d',
+                       command: nvcc_command + nvcc_files)
+  executable('add2', add2, dependencies: [fusegrad_dep, cudart_dep], link_language: 'c')
+endif

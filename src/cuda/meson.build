@@ -1,15 +1,28 @@
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 with_cuda = nvcc.found()
 if with_cuda
+  cuda_version = run_command(nvcc, '--version', check: true).stdout().split('release ')[1].split(',')[0]
+  if cuda_version.version_compare('< 12.4')
+    too_old = 'GPU kernels need CUDA 12.4 or later, and nvcc is ' + cuda_version
+    assert(not get_option('cuda').enabled(), too_old)
+    warning(too_old + ': building for the CPU only')
+    with_cuda = false
+  endif
+endif
+if with_cuda
   # nvcc may be a link or a wrapper, so it is asked where its toolkit is.
   dry_run = run_command(nvcc, '--dryrun', '-c', 'probe.cu', check: false).stderr()
   cuda_root = dry_run.contains('#$ TOP=') ? dry_run.split('#$ TOP=')[1].split('\n')[0].strip() : '/usr'
   cuda_include_args = import('fs').is_dir(cuda_root / 'include') ? ['-isystem', cuda_root / 'include'] : []
   cudart = cc.find_library('cudart_static', dirs: [cuda_root / 'lib64', cuda_root / 'lib'], required: get_option('cuda'))
-  with_cuda = cudart.found() and cc.has_header('cublas_v2.h', args: cuda_include_args, required: get_option('cuda'))
+  with_cuda = cudart.found()
+  foreach header : ['cublas_v2.h', 'nvrtc.h']
+    with_cuda = with_cuda and cc.has_header(header, args: cuda_include_args, required: get_option('cuda'))
+  endforeach
 endif
 config.set10('FGI_WITH_CUDA', with_cuda)
 if not with_cuda
+  sources += files('no_nvrtc.c')
   subdir_done()
 endif
 
@@ -44,6 +57,7 @@ nvcc_files = ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
 sources += files(
   'backend.c',
   'blas.c',
+  'nvrtc.c',
   'runtime.c',
   'unwritten.c',
 )
