@@ -25,23 +25,38 @@ struct Unfold {
 template <class T, int N>
 __global__ void __launch_bounds__(each_threads) col2im_kernel(Window<IndexFor<N>> window, const T *from, T *to) {
     using Index = IndexFor<N>;
+    constexpr int together = 3;
     await_previous_kernel();
     const Index i = thread_index<Index>(), taps = window.h.kernel.value * window.w.kernel.value;
     if (i >= window.inputs)
         return;
     const auto own = window.input_pixel(i);
     Pack<Wide<T>, N> sum = {};
-    window.template each_reader<1, 3>(
-        own,
-        [&](Index output, Index tap) {
-            return load_pack<N>(from + (int64_t)((output * taps + tap) * window.packs.value + own.pack) * N);
-        },
-        [&](const Pack<T, N> &pack, Index) {
-            const auto terms = widen(pack);
+    const Index first_column = window.w.first_output(own.column), last_column = window.w.last_output(own.column);
+    const Index last_row = window.h.last_output(own.row);
+#pragma unroll 1
+    for (Index row = window.h.first_output(own.row); row <= last_row; row++) {
+        const Index tap_y = window.h.tap(own.row, row),
+                    row_start = (own.image * window.h.out.value + row) * window.w.out.value;
+#pragma unroll 1
+        for (Index column = first_column; tap_y >= 0 && column <= last_column; column += together) {
+            Pack<T, N> copies[together] = {};
 #pragma unroll
-            for (int j = 0; j < N; j++)
-                sum[j] += terms[j];
-        });
+            for (int k = 0; k < together; k++) {
+                const Index tap_x = column + k <= last_column ? window.w.tap(own.column, column + k) : -1;
+                const Index copy = (row_start + column + k) * taps + tap_y * window.w.kernel.value + tap_x;
+                if (tap_x >= 0)
+                    copies[k] = load_pack<N>(from + (int64_t)(copy * window.packs.value + own.pack) * N);
+            }
+#pragma unroll
+            for (int k = 0; k < together; k++) {
+                const auto terms = widen(copies[k]);
+#pragma unroll
+                for (int j = 0; j < N; j++)
+                    sum[j] += terms[j];
+            }
+        }
+    }
     store_wide(to + (int64_t)i * N, sum);
 }
 

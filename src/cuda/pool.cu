@@ -1,4 +1,4 @@
-/* A thread writes one pack of channels at one pixel. Unpooling gathers, so it needs no atomics. */
+/* A thread keeps to one pack of channels. Unpooling gathers, so it needs no atomics. */
 #include "kernels/pool.h"
 #include "window.cuh"
 
@@ -148,33 +148,77 @@ __global__ void __launch_bounds__(each_threads) chosen_kernel(Window<int64_t> wi
     ((T *)args.to)[i] = inside ? ((const T *)args.from)[window.input_at(own, row, column)] : T(0.0f);
 }
 
+/* A thread takes a square of pixels, so that it loads once the windows that they share. The squares start where the
+ * padding does, as windows do. */
+template <int N>
+constexpr int square = N == 1 ? 1 : 2;
+
+template <class Index>
+struct Squares {
+    Divisor<Index> rows, columns;
+    Index count;
+};
+
 template <class T, int N>
-__global__ void __launch_bounds__(each_threads) unchosen_kernel(Window<IndexFor<N>> window, fgi_pool_args args) {
+__global__ void __launch_bounds__(each_threads, 2)
+    unchosen_kernel(Window<IndexFor<N>> window, Squares<IndexFor<N>> squares, fgi_pool_args args) {
     using Index = IndexFor<N>;
-    struct Reader {
-        Pack<T, N> gradient;
-        Choices<N> choices;
-    };
+    constexpr int side = square<N>, area = side * side;
     await_previous_kernel();
-    const Index i = thread_index<Index>();
-    if (i >= window.inputs)
+    if (thread_index<Index>() >= squares.count)
         return;
-    const auto own = window.input_pixel(i);
-    Pack<Wide<T>, N> sum = {};
-    window.template each_reader<2, 2>(
-        own,
-        [&](Index output, Index) {
-            const int64_t pack = output * window.packs.value + own.pack;
-            return Reader{load_pack<N>((const T *)args.from + pack * N), load_choices<N>(args, pack)};
-        },
-        [&](const Reader &reader, Index tap) {
-            const auto terms = widen(reader.gradient);
+    const auto &h = window.h, &w = window.w;
+    const auto own = window.pixel(thread_index<Index>(), squares.rows, squares.columns);
+    const Index top = own.row * side - h.padding % side, left = own.column * side - w.padding % side;
+    const Index last_row = h.last_output(top + side - 1), last_column = w.last_output(left + side - 1);
+
+    Pack<Wide<T>, N> sums[area] = {};
+#pragma unroll 1
+    for (Index row = h.first_output(top); row <= last_row; row += side)
+#pragma unroll 1
+        for (Index column = w.first_output(left); column <= last_column; column += side) {
+            Pack<T, N> gradients[area];
+            Choices<N> choices[area];
+            const auto exists = [&](int k) { return row + k / side <= last_row && column + k % side <= last_column; };
 #pragma unroll
-            for (int j = 0; j < N; j++)
-                if (reader.choices[j] == tap)
-                    sum[j] += terms[j];
-        });
-    store_wide((T *)args.to + (int64_t)i * N, sum);
+            for (int k = 0; k < area; k++)
+                if (exists(k)) {
+                    const int64_t pack = window.output_at(own, row + k / side, column + k % side);
+                    gradients[k] = load_pack<N>((const T *)args.from + pack * N);
+                    choices[k] = load_choices<N>(args, pack);
+                }
+#pragma unroll
+            for (int k = 0; k < area; k++) {
+                if (!exists(k))
+                    continue;
+                const auto terms = widen(gradients[k]);
+#pragma unroll
+                for (int pixel = 0; pixel < area; pixel++) {
+                    const Index tap_y = h.tap(top + pixel / side, row + k / side);
+                    const Index tap_x = w.tap(left + pixel % side, column + k % side);
+                    if ((tap_y | tap_x) >= 0)
+#pragma unroll
+                        for (int j = 0; j < N; j++)
+                            if (choices[k][j] == tap_y * w.kernel.value + tap_x)
+                                sums[pixel][j] += terms[j];
+                }
+            }
+        }
+#pragma unroll
+    for (int pixel = 0; pixel < area; pixel++)
+        if (h.inside(top + pixel / side) && w.inside(left + pixel % side))
+            store_wide((T *)args.to + (int64_t)window.input_at(own, top + pixel / side, left + pixel % side) * N,
+                       sums[pixel]);
+}
+
+template <class T, int N>
+void unchosen(fgi_device *device, const Window<IndexFor<N>> &window, const fgi_pool_args *args) {
+    using Index = IndexFor<N>;
+    const auto along = [](const fgi_axis &axis) { return ceil_div(axis.in + axis.padding % square<N>, square<N>); };
+    const int64_t rows = along(args->window.h), columns = along(args->window.w);
+    const int64_t count = args->window.batch * rows * columns * window.packs.value;
+    launch(device, unchosen_kernel<T, N>, thread_for_each(count), window,
+           {Divisor<Index>(rows), Divisor<Index>(columns), (Index)count}, *args);
 }
 
 /* A run of pixels along one axis, from first, and up to but without end */
@@ -251,7 +295,9 @@ void pool(fgi_device *device, const fgi_pool_args *args, bool adjoint) {
         using T = typename decltype(pack)::Element;
         constexpr int N = pack.size;
         const Window<IndexFor<N>> window(args->window, N);
-        auto kernel = adjoint ? unchosen_kernel<T, N> : max_kernel<T, N>;
+        if (adjoint && !is_mean)
+            return unchosen<T, N>(device, window, args);
+        auto kernel = max_kernel<T, N>;
         if (is_mean)
             kernel = adjoint ? mean_kernel<T, N, true> : mean_kernel<T, N, false>;
         if constexpr (N == 1)

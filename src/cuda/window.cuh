@@ -28,10 +28,12 @@ struct WindowAxis {
         return stride.quotient(greater(input + padding - (kernel.value - 1) * dilation.value + stride.value - 1, 0));
     }
     FGI_DEVICE Index last_output(Index input) const { return lesser(stride.quotient(input + padding), out.value - 1); }
-    /* Which tap of such an output reads the input; -1 if it lies between two. */
+    /* Which tap of an output reads an input; negative if none does. */
     FGI_DEVICE Index tap(Index input, Index output) const {
         Index distance = input + padding - output * stride.value;
-        return dilation.value == 1 || dilation.split(distance) == 0 ? distance : -1;
+        if (dilation.value > 1 && distance >= 0 && dilation.split(distance) != 0)
+            return -1;
+        return distance < kernel.value ? distance : -1;
     }
 };
 
@@ -61,32 +63,8 @@ struct Window {
     FGI_DEVICE Index input_at(const Pixel<Index> &own, Index row, Index column) const {
         return ((own.image * h.in.value + row) * w.in.value + column) * packs.value + own.pack;
     }
-
-    /* use(load(output, tap), tap) for each window that reads an input pixel, where output counts pixels over the whole
-     * batch. The loads of `rows` by `columns` windows are in flight together. */
-    template <int rows, int columns, class Load, class Use>
-    FGI_DEVICE void each_reader(const Pixel<Index> &own, Load load, Use use) const {
-        const Index last_row = h.last_output(own.row), last_column = w.last_output(own.column);
-#pragma unroll 1
-        for (Index row = h.first_output(own.row); row <= last_row; row += rows)
-#pragma unroll 1
-            for (Index column = w.first_output(own.column); column <= last_column; column += columns) {
-                decltype(load(row, row)) loaded[rows * columns];
-                Index taps[rows * columns];
-#pragma unroll
-                for (int k = 0; k < rows * columns; k++) {
-                    const Index y = row + k / columns, x = column + k % columns;
-                    const Index tap_y = y <= last_row ? h.tap(own.row, y) : -1;
-                    const Index tap_x = x <= last_column ? w.tap(own.column, x) : -1;
-                    taps[k] = (tap_y | tap_x) < 0 ? -1 : tap_y * w.kernel.value + tap_x;
-                    if (taps[k] >= 0)
-                        loaded[k] = load((own.image * h.out.value + y) * w.out.value + x, taps[k]);
-                }
-#pragma unroll
-                for (int k = 0; k < rows * columns; k++)
-                    if (taps[k] >= 0)
-                        use(loaded[k], taps[k]);
-            }
+    FGI_DEVICE Index output_at(const Pixel<Index> &own, Index row, Index column) const {
+        return ((own.image * h.out.value + row) * w.out.value + column) * packs.value + own.pack;
     }
 };
 
