@@ -80,6 +80,11 @@ kernels += [
 ]
 # Depthwise convolutions and involution
 kernels += [
+  'depthwise',
+  'depthwise_backward',
+  'depthwise_forward',
+  'involution',
+  'involution_tiles',
 ]
 foreach name : kernels
   sources += custom_target(name + '.cu.o', input: name + '.cu', output: name + '.cu.o', depfile: name + '.cu.d',

@@ -1,0 +1,49 @@
+/* Copies from global to shared memory that the thread does not wait for. Before sm_80 it does. */
+#ifndef FGI_CUDA_STAGING_CUH
+#define FGI_CUDA_STAGING_CUH
+
+#include "pack.cuh"
+
+namespace fgi {
+
+/* Writes zeros, and reads nothing, unless `wanted`. The bytes stay in L1 if `again`, or if they are fewer than 16. */
+template <int bytes, bool again = false>
+FGI_DEVICE void stage(void *to, const void *from, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (bytes >= 4) {
+        const auto address = (uint32_t)__cvta_generic_to_shared(to);
+        if constexpr (bytes == 16 && !again)
+            asm volatile(
+                "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip;}" ::"r"(
+                    address),
+                "l"(from), "r"(int(wanted))
+                : "memory");
+        else
+            asm volatile(
+                "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip;}" ::"r"(
+                    address),
+                "l"(from), "r"(int(wanted)), "n"(bytes)
+                : "memory");
+        return;
+    }
+#endif
+    *static_cast<Bits<bytes> *>(to) = wanted ? *static_cast<const Bits<bytes> *>(from) : Bits<bytes>{};
+}
+
+/* Ends a group of the thread's copies. */
+FGI_DEVICE void end_stage() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/* Waits for all of the thread's groups but the latest few. Other threads see the bytes after a barrier. */
+template <int latest>
+FGI_DEVICE void await_stages() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(latest) : "memory");
+#endif
+}
+
+} // namespace fgi
+#endif
