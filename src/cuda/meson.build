@@ -76,7 +76,13 @@ kernels = [
   'unary',
 ]
 # Dense convolutions
+config.set10('FGI_WITH_CUDNN', cc.has_header('cudnn_graph.h', args: cuda_include_args, required: get_option('cudnn')))
+sources += files('cudnn.c')
 kernels += [
+  'conv',
+  'conv_gemm',
+  'pointwise_backward',
+  'pointwise_forward',
 ]
 # Depthwise convolutions and involution
 kernels += [

@@ -1,0 +1,18 @@
+/* Fused bf16 and f16 convolutions whose weights fit in shared memory: 1x1 ones, and a network's first, whose few
+ * channels are gathered into rows. The arguments are those of kernels/conv.h, with no stash. */
+#ifndef FGI_CUDA_POINTWISE_H
+#define FGI_CUDA_POINTWISE_H
+
+#include "kernels/conv.h"
+
+FGI_BEGIN_DECLS
+
+/* Is the fused kernel the faster way? Forward's answer is the same for the arguments of backward. */
+bool fgi_pointwise_takes_forward(fgi_device *device, const fgi_conv_args *args);
+bool fgi_pointwise_takes_backward(fgi_device *device, const fgi_conv_args *args);
+
+void fgi_pointwise_forward(fgi_device *device, const fgi_conv_args *args);
+void fgi_pointwise_backward(fgi_device *device, const fgi_conv_args *args);
+
+FGI_END_DECLS
+#endif

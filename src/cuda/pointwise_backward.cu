@@ -1,0 +1,259 @@
+/* All gradients from one read of dz, z and x. With g = dz and the moments' gradients folded in,
+ *     d_weight = g^T * norm(x)      dx = g * weight, taken back through the norm
+ * A block takes a slice of the input channels, and keeps that slice of d_weight in its registers. */
+#include "pointwise.cuh"
+#include "pointwise.h"
+
+namespace fgi::pointwise {
+namespace {
+
+struct Problem {
+    int rows, tiles, stages;
+    int stages_at, stage_bytes; /* a stage holds dz, x and z, as far as they are fetched */
+    Matrix x, z, dz, dx;        /* x and z have no data unless they are needed */
+    const float *weight;
+    fgi_norm norm;
+    Activation activation;
+    fgi_moments moments;
+    float inverse_rows;
+    Gather gather;
+    NormSums<float> *norm_sums;
+    float *d_weight;
+};
+
+/* A warpgroup's sums for 64 output channels, as far as they lie in [outs, ins] */
+template <int N>
+FGI_DEVICE void store_d_weight(float *to, int pitch, int outs, int ins, const Sums<N> &sums) {
+    const bool paired = pitch % 2 == 0 && (uintptr_t)to % 8 == 0;
+#pragma unroll
+    for (int down = 0; down < 2; down++) {
+        float *const own = to + sums.row(down) * pitch + sums.column(0);
+        const int wanted = sums.row(down) < outs ? ins - sums.column(0) : 0;
+        if (paired) {
+#pragma unroll
+            for (int k = 0; k < N; k += 8)
+                if (k < wanted)
+                    store_pack(own + k, sums.pair(k / 4 + down));
+        } else {
+#pragma unroll
+            for (int k = 0; k < N; k++)
+                if (k % 8 < 2 && k < wanted)
+                    own[k] = sums.pair(k / 8 * 2 + down)[k % 2];
+        }
+    }
+}
+
+/* For up to `width` output channels */
+template <class T, bool hopper, int width, int slice>
+struct Backward {
+    using Group = Warpgroup<T, hopper>;
+    using GShare = Share<T, width>;
+    using XShare = Share<T, slice>;
+    /* Offsets in shared memory, which starts with the tile of g. With no dx, the stages start at dx_at. */
+    static constexpr int x_at = Tile<tile_rows, width>::bytes, fold_at = x_at + Tile<tile_rows, slice>::bytes;
+    static constexpr int norm_at = fold_at + width * 8, dx_at = ceil_div(norm_at + slice * 8, 1024) * 1024;
+    static constexpr int weight_at = dx_at + Tile<tile_rows, slice>::bytes;
+    static constexpr int stages_at = weight_at + Tile<width, slice>::bytes;
+    static constexpr int blocks = width <= 64 && slice == 32 ? 3 : width * slice <= 128 * 64 && width <= 128 ? 2 : 1;
+
+    static Plan<Problem> plan(const fgi_conv_args &args) {
+        return {kernel_of<Backward, Problem>, args.dx ? stages_at : dx_at,
+                GShare::stage_bytes * (args.moments.d_mean ? 2 : 1) + XShare::stage_bytes, 0};
+    }
+
+    static FGI_DEVICE void run(const Problem &p, char *shared) {
+        const uint32_t base = (uint32_t)__cvta_generic_to_shared(shared);
+        const Tile<tile_rows, width> g_tile = {base};
+        const Tile<tile_rows, slice> x_tile = {base + x_at}, dx_tile = {base + dx_at};
+        const Tile<width, slice> weight = {base + weight_at};
+        float *const fold_table = (float *)(shared + fold_at), *const norm_table = (float *)(shared + norm_at);
+        const int in = p.x.width, out = p.dz.width, first_in = blockIdx.x * slice, ins = min(in - first_in, slice);
+        constexpr int panel = lesser(width, 64), x_in_stage = GShare::stage_bytes;
+        constexpr int z_in_stage = x_in_stage + XShare::stage_bytes;
+        const GShare g_share(out, 0);
+        const XShare x_share(in, first_in);
+        const Half<slice> half;
+        const bool fetches_x = p.x.data && !p.gather.is_needed;
+
+        const auto stage_at = [&](int stage) { return base + p.stages_at + stage * p.stage_bytes; };
+        const auto fetch = [&](int tile, int stage) {
+            if (tile < p.tiles) {
+                const Span span(tile, p.rows);
+                g_share.fetch(stage_at(stage), p.dz, span);
+                if (p.z.data)
+                    g_share.fetch(stage_at(stage) + z_in_stage, p.z, span);
+                if (fetches_x)
+                    x_share.fetch(stage_at(stage) + x_in_stage, p.x, span);
+            }
+            end_copy_group();
+        };
+        if (p.gather.is_needed)
+            p.gather.tabulate((Gather::Tap *)norm_table, slice, first_in);
+        await_previous_kernel();
+#pragma unroll 1
+        for (int stage = 0; stage < p.stages; stage++)
+            fetch(blockIdx.y + stage * gridDim.y, stage);
+        const auto tabulate = [&] {
+            if (!p.gather.is_needed)
+                Lines::tabulate_norm(norm_table, slice, p.norm, first_in, in);
+#pragma unroll 1
+            for (int i = threads - 1 - threadIdx.x; i < width; i += threads) { /* other warps than the norm's */
+                const auto fold = i < out ? Fold<float>::of(p.moments, i, p.inverse_rows) : Fold<float>{};
+                fold_table[i] = fold.slope;
+                fold_table[width + i] = fold.shift();
+            }
+        };
+        if (p.dx.data)
+            load_weights<T>(weight, p.weight + first_in, in, out, ins, tabulate);
+        else
+            tabulate();
+        __syncthreads();
+
+        Sums<slice / 2> d_weight[width / panel] = {};
+        Floats sum_h = {}, sum_hx = {};
+        for (int tile = blockIdx.y, stage = 0; tile < p.tiles; tile += gridDim.y) {
+            const Span span(tile, p.rows);
+            const uint32_t fetched = stage_at(stage);
+            if (p.gather.is_needed)
+                p.gather(x_tile, ins, (const Gather::Tap *)norm_table, p.x.data, span);
+            await_copies<max_stages - 1>(p.stages - 1);
+            if (p.z.data) {
+                const Lines fold = Lines::of(fold_table, width, g_share.column);
+                in_batches<GShare::count>(
+                    [&](int i) {
+                        return Pack<Pack<T, 8>, 2>{g_share.fetched(fetched, i),
+                                                   g_share.fetched(fetched + z_in_stage, i)};
+                    },
+                    [&](int i, const auto &dz_and_z) {
+                        Floats g = widen(dz_and_z[0]);
+                        const Floats z = widen(dz_and_z[1]);
+#pragma unroll
+                        for (int k = 0; k < 8; k++)
+                            g[k] += fold(k, z[k]);
+                        store_shared(g_share.place(g_tile, i), narrow<T>(g));
+                    });
+#pragma unroll 1
+                for (int i = GShare::count - 1; span.count < tile_rows && i >= 0 && !g_share.is_inside(span, i); i--)
+                    store_shared(g_share.place(g_tile, i), uint4{});
+            } else {
+                in_batches<GShare::count>([&](int i) { return g_share.fetched(fetched, i); },
+                                          [&](int i, const auto &dz) { store_shared(g_share.place(g_tile, i), dz); });
+            }
+            typename XShare::Packs x = {};
+            if (fetches_x) {
+                const Lines norm = Lines::of(norm_table, slice, x_share.column);
+#pragma unroll
+                for (int i = 0; i < XShare::count; i++)
+                    x[i] = x_share.fetched(fetched + x_in_stage, i);
+#pragma unroll
+                for (int i = 0; i < XShare::count; i++)
+                    store_shared(x_share.place(x_tile, i), norm.activate(x[i], p.activation));
+            }
+            Group::publish();
+
+            Sums<slice / 2> dx = {};
+            dx.pin();
+            if (p.dx.data)
+#pragma unroll
+                for (int k = 0; k < width; k += panel)
+                    Group::template multiply<ALONG_ROW, DOWN_COLUMN, panel>(dx, g_tile.corner(0, k),
+                                                                            weight.corner(k, half.column));
+            fetch(tile + p.stages * gridDim.y, stage);
+            stage = stage + 1 == p.stages ? 0 : stage + 1;
+            Group::await();
+            dx.pin();
+
+            if (p.d_weight)
+#pragma unroll
+                for (int k = 0; k < width; k += panel)
+                    Group::template multiply<DOWN_COLUMN, DOWN_COLUMN, tile_rows>(
+                        d_weight[k / panel], g_tile.corner(0, k), x_tile.corner(0, half.column));
+            if (p.dx.data) {
+                half.template store<T>(dx_tile, dx);
+                __syncthreads();
+                const Lines norm = Lines::of(norm_table, slice, x_share.column);
+                typename XShare::Packs packs;
+#pragma unroll
+                for (int i = 0; i < XShare::count; i++)
+                    packs[i] = load_shared<Pack<T, 8>>(x_share.place(dx_tile, i));
+#pragma unroll
+                for (int i = 0; i < XShare::count && p.norm.mean; i++) {
+                    Floats h = widen(packs[i]);
+                    const Floats wide_x = widen(x[i]);
+#pragma unroll
+                    for (int k = 0; k < 8; k++) {
+                        h[k] = p.activation.gradient(norm(k, wide_x[k]), h[k]);
+                        sum_h[k] += h[k];
+                        sum_hx[k] = fmaf(h[k], wide_x[k], sum_hx[k]);
+                        h[k] *= norm.scale[k];
+                    }
+                    packs[i] = narrow<T>(h);
+                    if (p.dx.unit < 16)
+                        store_shared(x_share.place(dx_tile, i), packs[i]);
+                }
+                x_share.store(p.dx, span, packs, dx_tile);
+            }
+            Group::await();
+            __syncthreads();
+        }
+
+        const bool has_sums = p.norm_sums && threadIdx.x < ins;
+        const float mean = has_sums ? ((const float *)p.norm.mean)[first_in + threadIdx.x] : 0;
+#pragma unroll
+        for (int k = 0; k < width; k += panel) {
+            d_weight[k / panel].pin();
+            if (p.d_weight)
+                store_d_weight(p.d_weight + ((int64_t)blockIdx.y * out + k) * in + first_in + half.column, in, out - k,
+                               ins - half.column, d_weight[k / panel]);
+        }
+        if (!p.norm_sums)
+            return;
+        /* 16-bit values are too coarse for a mean to cancel f32 sums. */
+        const Pack<float, 2> total = add_up<slice>(shared, sum_h, sum_hx);
+        if (has_sums)
+            p.norm_sums[(int64_t)blockIdx.y * in + first_in + threadIdx.x] = {total[0],
+                                                                              fmaf(-mean, total[0], total[1])};
+    }
+};
+
+Plan<Problem> backward_plan(const fgi_device *device, const fgi_conv_args &args) {
+    if (args.dx && !fgi_is_pointwise(&args.window))
+        return {};
+    return choose_plan<Backward, Problem>(device, args, fgi_conv_depth(&args), args.out_channels);
+}
+
+} // namespace
+} // namespace fgi::pointwise
+
+using namespace fgi;
+using namespace fgi::pointwise;
+
+bool fgi_pointwise_takes_backward(fgi_device *device, const fgi_conv_args *args) {
+    return backward_plan(device, *args).kernel;
+}
+
+void fgi_pointwise_backward(fgi_device *device, const fgi_conv_args *args) {
+    const Plan<Problem> plan = backward_plan(device, *args);
+    const int64_t in = fgi_conv_depth(args);
+    Problem p;
+    p.rows = (int)fgi_pixels_out(&args->window);
+    p.tiles = ceil_div(p.rows, tile_rows);
+    p.stages_at = plan.fixed_bytes;
+    p.stage_bytes = plan.stage_bytes;
+    p.x = Matrix(args->d_weight || args->norm.mean ? args->x : nullptr, in);
+    p.z = Matrix(args->moments.d_mean ? args->z : nullptr, args->out_channels);
+    p.dz = Matrix(args->dz, args->out_channels);
+    p.dx = Matrix(args->dx, in);
+    p.weight = (const float *)args->weight;
+    p.norm = args->norm;
+    p.activation = Activation(args->norm.mean ? args->norm.activation : FG_IDENTITY);
+    p.moments = args->moments;
+    p.inverse_rows = 1 / (float)p.rows;
+    p.gather = Gather(args->window);
+    const Grid grid = plan.schedule(device, p.tiles, p.stages);
+    Partials<float> partials(device);
+    p.norm_sums = partials.norm_gradients(grid.blocks.y, in, args->norm);
+    p.d_weight = partials.sums(grid.blocks.y, args->out_channels * in, args->d_weight);
+    launch(device, plan.kernel, grid, p);
+    partials.finish();
+}

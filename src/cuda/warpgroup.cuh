@@ -1,0 +1,224 @@
+/* Tensor-core products of 16-bit tiles in shared memory, by warpgroups of 128 threads. Hopper has one instruction
+ * for that. From sm_80 on, each warp does its share with mma, from the same tiles into the same registers. */
+#ifndef FGI_CUDA_WARPGROUP_CUH
+#define FGI_CUDA_WARPGROUP_CUH
+
+#include "pack.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define FGI_WGMMA 1
+#else
+#define FGI_WGMMA 0
+#endif
+#if __CUDA_ARCH__ >= 800
+#define FGI_MMA 1
+#else
+#define FGI_MMA 0
+#endif
+
+namespace fgi {
+
+FGI_DEVICE uint32_t swizzle(uint32_t address) {
+    return address ^ (address >> 3 & 0x70);
+}
+
+/* A matrix in shared memory, as the hardware wants it: panels of 64 columns, which start at multiples of 1,024 bytes,
+ * and in whose 128-byte rows the 16-byte packs are permuted so that a column lies in all banks. */
+template <int rows, int columns>
+struct Tile {
+    static constexpr int bytes = rows * ceil_div(columns, 64) * 128;
+    uint32_t base;
+
+    static FGI_DEVICE uint32_t plain_offset(unsigned row, unsigned column) {
+        return (column / 64 * rows + row) * 128 + column % 64 * 2;
+    }
+    static FGI_DEVICE uint32_t offset(unsigned row, unsigned column) { return swizzle(plain_offset(row, column)); }
+    /* The address `down` rows below an offset, whose own row shares no bit with `down` */
+    FGI_DEVICE uint32_t at(uint32_t offset, unsigned down = 0) const {
+        return base + (offset ^ down % 8 * 16) + down * 128;
+    }
+    /* Products name their operands by the address before the permutation. */
+    FGI_DEVICE uint32_t corner(unsigned row, unsigned column) const { return base + plain_offset(row, column); }
+};
+
+template <class Value>
+FGI_DEVICE Value load_shared(uint32_t address) {
+    uint4 words;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address)
+                 : "memory");
+    return bit_cast<Value>(words);
+}
+
+template <class Value>
+FGI_DEVICE void store_shared(uint32_t address, const Value &value) {
+    if constexpr (sizeof(Value) == 4) {
+        asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(bit_cast<uint32_t>(value)) : "memory");
+    } else if constexpr (sizeof(Value) == 8) {
+        asm volatile("st.shared.b64 [%0], %1;" ::"r"(address), "l"(bit_cast<uint64_t>(value)) : "memory");
+    } else {
+        const uint4 words = bit_cast<uint4>(value);
+        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x), "r"(words.y),
+                     "r"(words.z), "r"(words.w)
+                     : "memory");
+    }
+}
+
+/* Starts to copy `bytes` (4, 8 or 16), or as many zeros, without passing through a register. */
+template <int bytes>
+FGI_DEVICE void copy_async(uint32_t to, const void *from, bool wanted) {
+    if constexpr (bytes == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(bytes),
+                     "r"(wanted ? bytes : 0)
+                     : "memory");
+}
+
+FGI_DEVICE void end_copy_group() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all but the thread's latest `pending` groups of copies. */
+template <int most>
+FGI_DEVICE void await_copies(int pending = most) {
+    if (most == 0 || pending == most)
+        asm volatile("cp.async.wait_group %0;" ::"n"(most) : "memory");
+    else if constexpr (most > 0)
+        await_copies<most - 1>(pending);
+}
+
+/* Which way the sum runs through an operand's tile */
+enum Depth { ALONG_ROW, DOWN_COLUMN };
+
+/* A warpgroup's sums [64, N]. Values 2i and 2i + 1 of a thread are neighbours, at row(i) and column(i). */
+template <int N>
+struct Sums {
+    static constexpr int pairs = N / 4;
+    float values[N / 2];
+
+    static FGI_DEVICE int row(int pair) { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + pair % 2 * 8; }
+    static FGI_DEVICE int column(int pair) { return pair / 2 * 8 + threadIdx.x % 4 * 2; }
+    FGI_DEVICE Pack<float, 2> pair(int i) const { return {values[2 * i], values[2 * i + 1]}; }
+    /* Keeps the compiler from moving a use of the values across the start or the end of the products. */
+    FGI_DEVICE void pin() {
+#pragma unroll
+        for (float &value : values)
+            asm volatile("" : "+f"(value)::"memory");
+    }
+};
+
+/* The order of calls: write tiles, publish, multiply, await. */
+template <class T, bool hopper>
+struct Warpgroup {
+    /* Whether the architecture being compiled has a use for a kernel of this kind */
+    static constexpr bool is_usable = hopper ? FGI_WGMMA : FGI_MMA;
+
+    /* A barrier of the block, after which products see what its threads wrote. */
+    static FGI_DEVICE void publish() {
+        if constexpr (hopper)
+            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        __syncthreads();
+    }
+
+    /* Starts sums += a [64, depth] * b [depth, N], for operands at these corners, each within one panel. */
+    template <Depth a_depth, Depth b_depth, int depth, int N>
+    static FGI_DEVICE void multiply(Sums<N> &sums, uint32_t a, uint32_t b) {
+        constexpr int a_step = a_depth == ALONG_ROW ? 2 : 128, b_step = b_depth == ALONG_ROW ? 2 : 128;
+        if constexpr (hopper)
+            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int k = 0; k < depth; k += 16)
+            if constexpr (hopper)
+                multiply_at_once<a_depth, b_depth, N>(sums.values, descriptor(a, k * a_step),
+                                                      descriptor(b, k * b_step));
+            else
+                multiply_by_warp<a_depth, b_depth, N>(sums.values, a + k * a_step, b + k * b_step);
+        if constexpr (hopper)
+            asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+
+    /* Waits for the products that the warp has started. */
+    static FGI_DEVICE void await() {
+        if constexpr (hopper)
+            asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    }
+
+  private:
+    /* The 128-byte swizzle, with 1,024 bytes from eight rows to the next eight */
+    static FGI_DEVICE uint64_t descriptor(uint32_t corner, int offset) {
+        return 0x4000004000000000 | (corner / 16 + offset / 16 + 0x10000);
+    }
+
+#define FGI_EIGHT(d, i)                                                                                                \
+    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]),        \
+        "+f"(d[i + 7])
+#define FGI_WGMMA_OF(type, n, registers, operands, ...)                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" registers "}, " operands ";"     \
+                 : __VA_ARGS__                                                                                         \
+                 : "l"(a), "l"(b), "n"(int(a_depth)), "n"(int(b_depth)))
+#define FGI_WGMMA_IF(n, ...)                                                                                           \
+    if constexpr (N == n && std::is_same_v<T, f16>)                                                                    \
+        FGI_WGMMA_OF("f16", n, __VA_ARGS__);                                                                           \
+    else if constexpr (N == n)                                                                                         \
+    FGI_WGMMA_OF("bf16", n, __VA_ARGS__)
+#define FGI_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FGI_FIRST_16 FGI_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FGI_FIRST_32 FGI_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+
+    template <Depth a_depth, Depth b_depth, int N>
+    static FGI_DEVICE void multiply_at_once(float *d, uint64_t a, uint64_t b) {
+        static_assert(N == 16 || N == 32 || N == 64);
+        FGI_WGMMA_IF(16, FGI_FIRST_8, "%8, %9, 1, 1, 1, %10, %11", FGI_EIGHT(d, 0));
+        FGI_WGMMA_IF(32, FGI_FIRST_16, "%16, %17, 1, 1, 1, %18, %19", FGI_EIGHT(d, 0), FGI_EIGHT(d, 8));
+        FGI_WGMMA_IF(64, FGI_FIRST_32, "%32, %33, 1, 1, 1, %34, %35", FGI_EIGHT(d, 0), FGI_EIGHT(d, 8),
+                     FGI_EIGHT(d, 16), FGI_EIGHT(d, 24));
+    }
+
+    /* Rows or columns [first, first + 16) of an operand, as four 8x8 matrices: the first two are depths 0 to 7. */
+    template <Depth depth>
+    static FGI_DEVICE uint4 load_fragment(uint32_t corner, int first) {
+        const int lane = threadIdx.x % 32, line = lane % 8, across = first + (lane & 8), deep = lane / 16 * 8;
+        uint4 f;
+        if constexpr (depth == ALONG_ROW)
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
+                         : "r"(swizzle(corner + (across + line) * 128 + deep * 2))
+                         : "memory");
+        else
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
+                         : "r"(swizzle(corner + (deep + line) * 128 + across * 2))
+                         : "memory");
+        return f;
+    }
+
+#define FGI_MMA_OF(type)                                                                                               \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "   \
+        "{%0, %1, %2, %3};"                                                                                            \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                               \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_near), "r"(b_far))
+
+    static FGI_DEVICE void mma(float *d, uint4 a, uint32_t b_near, uint32_t b_far) {
+        if constexpr (std::is_same_v<T, f16>)
+            FGI_MMA_OF("f16");
+        else
+            FGI_MMA_OF("bf16");
+    }
+
+    template <Depth a_depth, Depth b_depth, int N>
+    static FGI_DEVICE void multiply_by_warp(float *d, uint32_t a_corner, uint32_t b_corner) {
+        const uint4 a = load_fragment<a_depth>(a_corner, threadIdx.x / 32 % 4 * 16);
+#pragma unroll
+        for (int n = 0; n < N; n += 16) {
+            const uint4 b = load_fragment<b_depth>(b_corner, n);
+            mma(d + n / 2, a, b.x, b.z);
+            mma(d + n / 2 + 4, a, b.y, b.w);
+        }
+    }
+};
+
+} // namespace fgi
+#endif
