@@ -5,6 +5,7 @@
 #include "fusegrad/autograd.h"
 #include "fusegrad/context.h"
 #include "fusegrad/gradcheck.h"
+#include "fusegrad/inspect.h"
 #include "fusegrad/kernel.h"
 #include "fusegrad/layers.h"
 #include "fusegrad/models.h"

@@ -50,6 +50,7 @@ typedef struct {
     /* True if backward is written with ops, on saved inputs and outputs alone. Without it a higher
      * derivative through this op is an error, not a silently missing term. */
     bool differentiable;
+    bool fused; /* it stands for several ops; pictures of the tape mark it */
     char end_;
 } fg_op;
 #define FG_OP(...) FG_INIT(fg_op, __VA_ARGS__)

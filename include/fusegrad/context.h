@@ -64,6 +64,7 @@ typedef enum {
     FG_BYTES_LIVE,   /* in tensors and workspaces now */
     FG_BYTES_HELD,   /* taken from the device: the live bytes, and those kept for reuse */
     FG_BYTES_PEAK,   /* the most that was ever held */
+    FG_BYTES_SAVED,  /* the part of the live bytes that nodes have saved for backward */
     FG_HANDLES_LIVE, /* tensor handles that have not ended */
 } fg_memory_figure;
 size_t fg_memory(const fg_context *fg, fg_memory_figure figure);

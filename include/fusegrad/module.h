@@ -4,7 +4,7 @@
 #ifndef FUSEGRAD_MODULE_H
 #define FUSEGRAD_MODULE_H
 
-#include "tensor.h"
+#include "gradcheck.h"
 #include <stdio.h>
 
 FG_BEGIN_DECLS
@@ -72,6 +72,9 @@ int64_t fg_parameter_count(const fg_module *module); /* in elements */
 /* Prints a line a module with its output shape for an input of this shape, and its parameter count.
  * It runs the module once in evaluation mode, and leaves it as it was. */
 fg_status fg_module_summary(fg_module *module, fg_shape input, FILE *out);
+/* fg_gradcheck of fg_forward, for the parameters that are not frozen and for x if it requires a gradient.
+ * It works on copies: parameters, running statistics and gradients stay as they were. */
+fg_status fg_gradcheck_module(fg_module *module, fg_tensor x, const fg_gradcheck_options *options);
 
 FG_END_DECLS
 #endif

@@ -84,6 +84,8 @@ typedef struct {
     void (*copy)(fgi_device *device, const fgi_copy_args *args);
     void (*binary)(fgi_device *device, const fgi_binary_args *args);
     void (*check_loss)(fgi_device *device, fg_dtype dtype, const void *loss); /* FGI_LOSS_NOT_FINITE */
+    void (*stamp_time)(fgi_device *device,
+                       int64_t *nanoseconds); /* when the work before it ends, by any steady clock */
 
     /* The rest are NULL on a CPU. */
     void *(*stream)(fgi_device *device); /* also makes this the calling thread's GPU */

@@ -1,0 +1,91 @@
+/* The tape: a node for each op that ran on a tensor that requires a gradient.
+ *
+ *     tensor --> node --inputs--> earlier nodes --> ... --> leaves
+ *                  \--saved--> tensors
+ *
+ * Every arrow is a counted reference and points back in time, so a node lives exactly as long as a tensor or a
+ * later node needs it. A node does not hold its inputs' values unless it saves them. A leaf is a node with no
+ * op, whose one output keeps its gradient. */
+#ifndef FGI_TAPE_H
+#define FGI_TAPE_H
+
+#include "tensor/tensor.h"
+#include <fusegrad/inspect.h>
+
+typedef struct {
+    fg_node *node; /* where this input's gradient goes: NULL if it requires none, */
+    int output;    /* else to this output of that node */
+    bool needed;   /* by the backward pass that is running; in forward, by any that might run */
+    fg_dtype dtype;
+    fg_shape shape;
+    char *name; /* if it has one, and no node to keep it */
+} fgi_input;
+
+typedef struct {
+    fg_dtype dtype;
+    fg_shape shape;
+    bool keeps_grad;
+    fgi_tensor *grad;     /* what fg_grad returns */
+    bool wanted;          /* the running pass ends here, */
+    fgi_tensor *gathered; /* and this is the sum of the gradients that it has brought so far */
+    fg_gradient_hook hook;
+    void *hook_user;
+    char *name; /* of its tensor, which the node may outlive */
+} fgi_output;
+
+typedef struct {
+    bool used;
+    fgi_tensor *tensor; /* NULL for FG_NONE */
+    uint64_t version;   /* of its storage, when it was saved */
+    int output;         /* which of the node's own outputs it is, or -1 */
+} fgi_saved;
+
+struct fg_node {
+    fg_context *context;
+    int64_t references;
+    uint64_t number;
+    fg_node *earlier, *later; /* on the tape, or among the leaves */
+    fg_op op;
+    const char *layer;
+    void *attrs;
+    int input_count, saved_count;
+    fgi_input *inputs;
+    fgi_output *outputs;
+    fgi_saved *saved;
+    bool recorded;
+    bool spent;       /* backward has passed, and dropped what was saved */
+    bool frozen;      /* a leaf that requires no gradient for now */
+    const void *pass; /* the backward pass that is using this node, */
+    fg_node *next;    /* and the node after it there, or among the dying */
+    size_t bytes;     /* of the one allocation that holds the node and its arrays */
+};
+
+static inline bool fgi_is_leaf(const fg_node *node) {
+    return !node->op.forward;
+}
+
+static inline bool fgi_requires_grad(const fgi_tensor *x) {
+    return x && x->node && !x->node->frozen;
+}
+
+/* A node with one reference, on no list yet. op is NULL for a leaf. */
+fg_node *fgi_node_new(fg_context *fg, const fg_op *op, int input_count, const void *attrs);
+void fgi_node_link(fg_node *node);
+void fgi_attach(fgi_tensor *x, fg_node *node, int output);
+void fgi_drop_saved(fg_node *node);
+void fgi_set_grad(fgi_output *output, fgi_tensor *grad); /* takes over the reference */
+
+/* Lists, through next, what a node depends on: the leaves, then the ops in the order they ran. Each is claimed for
+ * `owner` in its field `pass`, and the caller must clear that again. */
+fg_node *fgi_collect(fg_node *last, const void *owner, const char *call);
+
+fg_context *fgi_context_of(size_t count, const fg_tensor in[]); /* of the first that is not FG_NONE */
+
+/* watch.c: the tracer, the anomaly check and the profiler look on here, when fg->watch is set. */
+void fgi_watch_before(fg_context *fg);
+void fgi_watch_after(fg_node *node, bool backward, const fg_tensor from[], const fg_tensor to[]);
+/* leak.c: a backward pass, or a whole network's forward, has ended: the moment to notice a loop without a scope. */
+void fgi_note_backward(fg_context *fg);
+void fgi_note_forward(fg_context *fg);
+
+#endif

@@ -1,0 +1,54 @@
+/* Host memory, where running out is an error like any other. */
+#include "context.h"
+#include <stdlib.h>
+#include <string.h>
+
+void *fgi_calloc(fg_context *fg, size_t count, size_t size) {
+    void *memory = calloc(count ? count : 1, size ? size : 1);
+    if (!memory)
+        fg_fail(fg, FG_NO_MEMORY, "out of host memory: cannot allocate %zu times %zu bytes", count, size);
+    return memory;
+}
+
+char *fgi_strdup(fg_context *fg, const char *text) {
+    const size_t bytes = strlen(text) + 1;
+    char *copy = fgi_calloc(fg, bytes, 1);
+    return copy ? memcpy(copy, text, bytes) : NULL;
+}
+
+void *fgi_grow(fg_context *fg, void *array, uint32_t *capacity, size_t element_size) {
+    const size_t grown = *capacity ? 2 * (size_t)*capacity : 16;
+    char *moved = grown <= UINT32_MAX ? realloc(array, grown * element_size) : NULL;
+    if (!moved) {
+        fg_fail(fg, FG_NO_MEMORY, "out of host memory: cannot grow a table to %zu entries", grown);
+        return NULL;
+    }
+    memset(moved + *capacity * element_size, 0, (grown - *capacity) * element_size);
+    *capacity = (uint32_t)grown;
+    return moved;
+}
+
+/* Objects of this many bytes share a chain of spares, linked through their first word; 0 if they have none. */
+static size_t grains(const fg_context *fg, size_t bytes) {
+    const size_t count = (bytes + FGI_OBJECT_GRAIN - 1) / FGI_OBJECT_GRAIN;
+    return count < FGI_OBJECT_SIZES && !fg->pool.off ? count : 0;
+}
+
+void *fgi_object_new(fg_context *fg, size_t bytes) {
+    const size_t size = grains(fg, bytes);
+    void *object = fg->spare_objects[size];
+    if (!object)
+        return fgi_calloc(fg, 1, size ? size * FGI_OBJECT_GRAIN : bytes);
+    fg->spare_objects[size] = *(void **)object;
+    return memset(object, 0, bytes);
+}
+
+void fgi_object_free(fg_context *fg, void *object, size_t bytes) {
+    const size_t size = grains(fg, bytes);
+    if (!object || !size) {
+        free(object);
+        return;
+    }
+    *(void **)object = fg->spare_objects[size];
+    fg->spare_objects[size] = object;
+}

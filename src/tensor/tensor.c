@@ -1,0 +1,107 @@
+/* Making, sharing and freeing tensors, and reaching their memory. */
+#include "tensor.h"
+#include <stdlib.h>
+
+fgi_tensor *fgi_new(fg_context *fg, fg_dtype dtype, const fg_shape *shape, fgi_order order) {
+    if (fg_error(fg) != FG_OK || !fgi_check_shape(fg, "new tensor", shape))
+        return NULL;
+    const size_t bytes = (size_t)fgi_count(shape) * fg_dtype_size(dtype);
+    fgi_tensor *x = fgi_object_new(fg, sizeof *x);
+    fgi_storage *storage = x ? fgi_object_new(fg, sizeof *storage) : NULL;
+    fgi_block *block = storage ? fgi_pool_take(fg, bytes) : NULL;
+    if (!block) {
+        fgi_object_free(fg, storage, sizeof *storage);
+        fgi_object_free(fg, x, sizeof *x);
+        return NULL;
+    }
+    storage->references = 1;
+    storage->bytes = bytes;
+    storage->block = block;
+    x->context = fg;
+    x->references = 1;
+    x->storage = storage;
+    x->dtype = dtype;
+    x->shape = *shape;
+    int64_t stride = 1;
+    for (int place = shape->rank - 1; place >= 0; place--) {
+        const int axis = order.axes[place];
+        x->strides[axis] = stride;
+        stride *= shape->dims[axis] ? shape->dims[axis] : 1;
+    }
+    return x;
+}
+
+fgi_tensor *fgi_view(const fgi_tensor *x) {
+    fgi_tensor *view = x && x->context->status == FG_OK ? fgi_object_new(x->context, sizeof *view) : NULL;
+    if (!view)
+        return NULL;
+    *view = *x;
+    view->references = 1;
+    view->storage->references++;
+    view->copies[FG_ROW_MAJOR] = view->copies[FG_CHANNELS_LAST] = NULL;
+    view->node = NULL;
+    view->name = NULL;
+    return view;
+}
+
+fgi_tensor *fgi_retain(fgi_tensor *x) {
+    if (x)
+        x->references++;
+    return x;
+}
+
+void fgi_storage_release(fg_context *fg, fgi_storage *storage) {
+    if (--storage->references > 0)
+        return;
+    fgi_pool_give(fg, storage->block);
+    fgi_object_free(fg, storage, sizeof *storage);
+}
+
+void fgi_release(fgi_tensor *x) {
+    if (!x || --x->references > 0)
+        return;
+    fg_node *node = x->node;
+    fgi_release(x->copies[FG_ROW_MAJOR]);
+    fgi_release(x->copies[FG_CHANNELS_LAST]);
+    fgi_storage_release(x->context, x->storage);
+    free(x->name);
+    fgi_object_free(x->context, x, sizeof *x);
+    if (node)
+        fgi_node_release(node);
+}
+
+static void *first_element(const fgi_tensor *x, bool written) {
+    if (!x)
+        return NULL;
+    if (x->context->capture)
+        fgi_capture_hold(x->context, x->storage, written);
+    x->storage->version += written;
+    return x->storage->block->memory + (size_t)x->offset * fg_dtype_size(x->dtype);
+}
+
+const void *fgi_read(const fgi_tensor *x) {
+    return first_element(x, false);
+}
+
+void *fgi_write(fgi_tensor *x) {
+    return first_element(x, true);
+}
+
+bool fg_is_tensor(fg_tensor x) {
+    return fgi_peek(x) != NULL;
+}
+
+fg_shape fg_shape_of(fg_tensor x) {
+    const fgi_tensor *tensor = fgi_peek(x);
+    return tensor ? tensor->shape : (fg_shape){.rank = -1};
+}
+
+int64_t fg_numel(fg_tensor x) {
+    const fgi_tensor *tensor = fgi_peek(x);
+    return tensor ? fgi_count(&tensor->shape) : -1;
+}
+
+fg_dtype fg_dtype_of(fg_tensor x) {
+    const fgi_tensor *tensor = fgi_peek(x);
+    return tensor ? tensor->dtype : FG_F32;
+}

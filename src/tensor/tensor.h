@@ -1,0 +1,99 @@
+/* Behind a handle: a tensor is a shape and strides over counted storage. */
+#ifndef FGI_TENSOR_H
+#define FGI_TENSOR_H
+
+#include "context.h"
+
+typedef struct {
+    int64_t references;
+    uint64_t version; /* counts writes, so that backward can tell that a saved value has changed */
+    size_t bytes;
+    fgi_block *block;
+    const fgi_capture *seen_by; /* the capture that already holds this storage */
+    uint32_t seen_at;           /* and where */
+} fgi_storage;
+
+struct fgi_tensor {
+    fg_context *context;
+    int64_t references;
+    fgi_storage *storage;
+    fg_dtype dtype;
+    fg_shape shape;
+    int64_t offset, strides[FG_MAX_RANK]; /* in elements */
+    bool reshaped;                        /* it may or may not share storage, so it cannot be assigned to */
+    fgi_tensor *copies[2];                /* what fg_data handed out for each fg_layout that this is not in */
+
+    fg_node *node; /* NULL, or the node that gets this tensor's gradient, */
+    int output;    /* as the gradient of this output */
+    char *name;
+};
+
+/* ---- handle.c ---- */
+
+/* A handle in the innermost scope. It takes over one reference; NULL gives an empty handle. */
+fg_tensor fgi_handle(fg_context *fg, fgi_tensor *tensor);
+fgi_tensor *fgi_peek(fg_tensor x); /* NULL if x is not a live handle */
+fgi_tensor *fgi_take(fg_tensor x); /* ends the handle, and keeps its reference */
+/* The tensor of the argument `name` of `call`. NULL if the context has an error, or gets one because x is not
+ * one of its live handles. */
+fgi_tensor *fgi_argument(fg_context *fg, const char *call, const char *name, fg_tensor x);
+fgi_tensor *fgi_tensor_in_slot(const fg_context *fg, uint32_t index); /* NULL if it is free */
+void fgi_close_handles(fg_context *fg);
+
+static inline bool fgi_given(fg_tensor x) { /* not FG_NONE */
+    return x.context != NULL;
+}
+
+static inline fg_tensor fgi_failed(fg_context *fg) {
+    return (fg_tensor){fg, 0};
+}
+
+/* ---- shape.c ---- */
+
+/* Axes from the slowest in memory to the fastest. */
+typedef struct {
+    int axes[FG_MAX_RANK];
+} fgi_order;
+
+int64_t fgi_count(const fg_shape *shape);
+size_t fgi_bytes(const fgi_tensor *x); /* of its elements; 0 for NULL */
+bool fgi_same_shape(const fg_shape *a, const fg_shape *b);
+bool fgi_check_shape(fg_context *fg, const char *call, const fg_shape *shape); /* rank, signs and overflow */
+bool fgi_is_float(fg_dtype dtype);
+fgi_order fgi_layout_order(int rank, fg_layout layout);
+fgi_order fgi_memory_order(const fgi_tensor *x);
+bool fgi_is_dense(const fgi_tensor *x, fgi_order order); /* no gaps or repeats, with the axes in this order */
+bool fgi_is_broadcast(const fgi_tensor *x);              /* some element appears twice */
+int64_t fgi_broadcast_stride(const fgi_tensor *x, int rank, int axis); /* x's stride as part of a larger shape */
+/* The loop that writes y from a and b (or NULL), which broadcast to its shape. */
+fgi_walk fgi_walk_of(const fgi_tensor *y, const fgi_tensor *a, const fgi_tensor *b);
+
+/* ---- tensor.c: each call returns a new reference, or NULL once the context has an error ---- */
+
+fgi_tensor *fgi_new(fg_context *fg, fg_dtype dtype, const fg_shape *shape, fgi_order order);
+fgi_tensor *fgi_view(const fgi_tensor *x); /* the same elements, off the tape; the caller may restride it */
+fgi_tensor *fgi_retain(fgi_tensor *x);     /* these two accept NULL, and ignore errors */
+void fgi_release(fgi_tensor *x);
+/* The first element, for a kernel; NULL for NULL. fgi_write counts as an assignment. */
+const void *fgi_read(const fgi_tensor *x);
+void *fgi_write(fgi_tensor *x);
+
+/* ---- values.c ---- */
+
+void fgi_copy(fgi_tensor *to, const fgi_tensor *from); /* with broadcasting and a cast */
+fgi_tensor *fgi_clone(const fgi_tensor *x, fg_dtype dtype, fgi_order order);
+fgi_tensor *fgi_dense(fgi_tensor *x, fgi_order order); /* x itself if it can be, else a copy */
+void fgi_fill(fgi_tensor *dense, double value);
+/* a op b, unrecorded, for operands of one type that broadcast to shape */
+fgi_tensor *fgi_combine(fgi_binary_op op, const fgi_tensor *a, const fgi_tensor *b, const fg_shape *shape);
+
+/* ---- capture.c: a CUDA graph, with the memory that its kernels point to ---- */
+
+void fgi_capture_begin(fg_context *fg);
+fgi_capture *fgi_capture_end(fg_context *fg); /* NULL after an error */
+void fgi_capture_hold(fg_context *fg, fgi_storage *storage, bool written);
+void fgi_capture_replay(fg_context *fg, const fgi_capture *capture);
+void fgi_capture_free(fg_context *fg, fgi_capture *capture);
+void fgi_storage_release(fg_context *fg, fgi_storage *storage);
+
+#endif
