@@ -1,0 +1,184 @@
+/* The reader's half of batch norm, as a pass of its own; and batch norm whole. */
+#include "norm.h"
+#include "op.h"
+#include "unary.h"
+#include <math.h>
+
+bool fgi_read_norm(const char *op, const fg_norm_options *given, fg_tensor in[], fgi_norm_attrs *attrs) {
+    static const char *const names[] = {"x", "the norm's mean", "the norm's variance", "the norm's weight",
+                                        "the norm's bias"};
+    const fg_tensor x = in[FGI_X];
+    fg_context *fg = x.context;
+    fg_norm_options norm = FG_INIT(fg_norm_options, );
+    if (!fgi_read_options(fg, op, given, &norm))
+        return false;
+    *attrs = (fgi_norm_attrs){fgi_or_default(norm.epsilon, 1e-5), norm.activation};
+    if (!(attrs->epsilon >= 0 && isfinite(attrs->epsilon)))
+        fg_fail(fg, FG_INVALID, "%s: epsilon is %g, and must be a finite number that is not negative", op,
+                attrs->epsilon);
+    if ((unsigned)norm.activation > FG_RELU6)
+        fg_fail(fg, FG_INVALID, "%s: activation %d is not an fg_activation", op, (int)norm.activation);
+    const fg_dtype wide = fgi_wide_type(fg_dtype_of(x));
+    const int64_t channels = fg_shape_of(x).dims[1];
+    const fg_tensor vectors[] = {x, norm.mean, norm.variance, norm.weight, norm.bias};
+    for (int i = FGI_NORM_MEAN; i < FGI_NORM_INPUTS; i++) {
+        if (i >= FGI_NORM_WEIGHT && !fgi_given(vectors[i]))
+            in[i] = fg_full(fg, wide, FG_SHAPE(channels), i == FGI_NORM_WEIGHT);
+        else if (fgi_check_vector(fg, op, names[i], vectors[i], channels) &&
+                 (fg_dtype_of(vectors[i]) == wide || fgi_check_types(op, "x", x, names[i], vectors[i])))
+            in[i] = fgi_as_wide(vectors[i]);
+    }
+    return fg->status == FG_OK;
+}
+
+fgi_norm fgi_norm_of(const fg_tensor in[], const fgi_norm_attrs *attrs) {
+    return (fgi_norm){.mean = fgi_in(in[FGI_NORM_MEAN], FG_ROW_MAJOR),
+                      .variance = fgi_in(in[FGI_NORM_VARIANCE], FG_ROW_MAJOR),
+                      .weight = fgi_in(in[FGI_NORM_WEIGHT], FG_ROW_MAJOR),
+                      .bias = fgi_in(in[FGI_NORM_BIAS], FG_ROW_MAJOR),
+                      .epsilon = attrs->epsilon,
+                      .activation = attrs->activation};
+}
+
+bool fgi_norm_needs_grad(const fg_node *node) {
+    bool any = false;
+    for (int i = 0; i < FGI_NORM_INPUTS; i++)
+        any = any || fg_needs_grad(node, i);
+    return any;
+}
+
+void fgi_save_norm(fg_node *node, const fg_tensor in[]) {
+    for (int i = 0; i < FGI_NORM_INPUTS; i++)
+        fg_save(node, i, in[i]);
+}
+
+void fgi_saved_norm(const fg_node *node, fg_tensor in[]) {
+    for (int i = 0; i < FGI_NORM_INPUTS; i++)
+        in[i] = fg_saved(node, i);
+}
+
+void *fgi_norm_gradients(const fg_node *node, fg_tensor grad_in[], fgi_norm *norm) {
+    void *dx = NULL, **const places[] = {&dx, &norm->d_mean, &norm->d_variance, &norm->d_weight, &norm->d_bias};
+    bool vectors = false;
+    for (int i = FGI_NORM_MEAN; i < FGI_NORM_INPUTS; i++)
+        vectors = vectors || fg_needs_grad(node, i);
+    for (int i = 0; i < FGI_NORM_INPUTS; i++)
+        if (vectors || fg_needs_grad(node, i))
+            *places[i] =
+                fgi_out(node->context, &grad_in[i], node->inputs[i].dtype, node->inputs[i].shape, FG_CHANNELS_LAST);
+    return dx;
+}
+
+fg_tensor fgi_activation_grad(fg_tensor g, fg_tensor y, fg_activation activation) {
+    return activation == FG_IDENTITY
+               ? g
+               : fgi_unary_grad(g, y, (fgi_function){.op = activation == FG_RELU ? FGI_RELU : FGI_RELU6});
+}
+
+void fgi_compose_norm_gradients(const fg_tensor in[], const fgi_norm_attrs *attrs, fg_tensor h, fg_tensor grad_in[]) {
+    const fg_shape shape = fg_shape_of(in[FGI_X]), vector = fg_shape_of(in[FGI_NORM_MEAN]);
+    const fg_tensor mean = fgi_per_channel(in[FGI_NORM_MEAN], shape.rank);
+    const fg_tensor r = fg_pow(fg_add_scalar(in[FGI_NORM_VARIANCE], attrs->epsilon), -0.5);
+    const fg_tensor scale = fg_mul(in[FGI_NORM_WEIGHT], r);
+    h = fgi_as_wide(h);
+    const fg_tensor s1 = fg_reshape(fgi_sum_to(h, fg_shape_of(mean)), vector);
+    const fg_tensor s2 =
+        fg_reshape(fgi_sum_to(fg_mul(h, fg_sub(fgi_as_wide(in[FGI_X]), mean)), fg_shape_of(mean)), vector);
+    grad_in[FGI_X] = fgi_as(fg_mul(h, fgi_per_channel(scale, shape.rank)), fg_dtype_of(in[FGI_X]));
+    grad_in[FGI_NORM_MEAN] = fg_neg(fg_mul(s1, scale));
+    grad_in[FGI_NORM_VARIANCE] = fg_scale(fg_mul(fg_mul(s2, scale), fg_mul(r, r)), -0.5);
+    grad_in[FGI_NORM_WEIGHT] = fg_mul(s2, r);
+    grad_in[FGI_NORM_BIAS] = s1;
+}
+
+/* ---- The op ---- */
+
+enum { RESIDUAL = FGI_NORM_INPUTS, SAVED_Y = FGI_NORM_INPUTS };
+
+static fgi_affine_act_args affine_act_args(const fg_tensor in[], const fgi_norm_attrs *attrs) {
+    const int64_t channels = fg_shape_of(in[FGI_X]).dims[1];
+    return (fgi_affine_act_args){.dtype = fg_dtype_of(in[FGI_X]),
+                                 .rows = channels > 0 ? fg_numel(in[FGI_X]) / channels : 0,
+                                 .channels = channels,
+                                 .x = fgi_in(in[FGI_X], FG_CHANNELS_LAST),
+                                 .norm = fgi_norm_of(in, attrs)};
+}
+
+static void affine_act_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
+    fgi_affine_act_args args = affine_act_args(in, attrs);
+    args.residual = fgi_in(in[RESIDUAL], FG_CHANNELS_LAST);
+    args.y = fgi_out(node->context, &out[0], args.dtype, fg_shape_of(in[FGI_X]), FG_CHANNELS_LAST);
+    if (args.rows > 0)
+        FGI_LAUNCH(node->context, affine_act_forward, &args);
+    fgi_save_norm(node, in);
+    fg_save(node, SAVED_Y, args.residual ? out[0] : FG_NONE);
+}
+
+static void affine_act_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    const fgi_norm_attrs *norm = attrs;
+    fg_tensor in[FGI_NORM_INPUTS];
+    fgi_saved_norm(node, in);
+    const fg_tensor y = fg_saved(node, SAVED_Y);
+    if (fgi_recording(node) || fg_numel(grad[0]) == 0) {
+        const bool needs_y = !fgi_given(y) && norm->activation != FG_IDENTITY;
+        grad_in[RESIDUAL] =
+            fgi_activation_grad(grad[0], needs_y ? fgi_apply_norm(in, FG_NONE, norm) : y, norm->activation);
+        fgi_compose_norm_gradients(in, norm, grad_in[RESIDUAL], grad_in);
+        return;
+    }
+    if (!fgi_norm_needs_grad(node)) {
+        grad_in[RESIDUAL] = fgi_activation_grad(grad[0], y, norm->activation);
+        return;
+    }
+    fgi_affine_act_args args = affine_act_args(in, norm);
+    args.y = (void *)fgi_in(y, FG_CHANNELS_LAST);
+    args.dy = fgi_in(grad[0], FG_CHANNELS_LAST);
+    args.dx = fgi_norm_gradients(node, grad_in, &args.norm);
+    args.d_residual = fgi_grad_out(node, grad_in, RESIDUAL, FG_CHANNELS_LAST);
+    FGI_LAUNCH(node->context, affine_act_backward, &args);
+}
+
+fg_tensor fgi_apply_norm(const fg_tensor in[], fg_tensor residual, const fgi_norm_attrs *attrs) {
+    fg_op op = FGI_OP("affine_act", fgi_norm_attrs, affine_act_forward, affine_act_backward);
+    op.fused = attrs->activation != FG_IDENTITY || fgi_given(residual);
+    return fg_apply(&op, FGI_TENSORS(in[0], in[1], in[2], in[3], in[4], residual), attrs);
+}
+
+fg_tensor fg_affine_act(fg_tensor z, const fg_norm_options *norm, fg_tensor residual) {
+    const char *name = "affine_act";
+    fg_context *fg = FGI_CONTEXT_OF(z, residual);
+    const fgi_tensor *x = fgi_ranked_argument(fg, name, "z", z, "[N,C,...]");
+    const fgi_tensor *added = fgi_given(residual) ? fgi_float_argument(fg, name, "residual", residual) : x;
+    if (!x || !added || !fgi_check_types(name, "z", z, "residual", residual))
+        return fgi_failed(fg);
+    if (!fgi_same_shape(&x->shape, &added->shape))
+        return fg_fail(fg, FG_INVALID, "%s: z is %s and residual %s; they must have one shape", name, FGI_TEXT_OF(z),
+                       FGI_TEXT_OF(residual));
+    const fg_scope scope = fg_scope_begin(fg);
+    fg_tensor in[FGI_NORM_INPUTS] = {fgi_as_channels_last(z, x->dtype)};
+    fgi_norm_attrs attrs;
+    if (fg->status != FG_OK || !fgi_read_norm(name, norm, in, &attrs))
+        return fg_scope_return(scope, fgi_failed(fg));
+    return fg_scope_return(scope, fgi_apply_norm(in, fgi_as(residual, x->dtype), &attrs));
+}
+
+fg_tensor fg_batch_norm(fg_tensor x, fg_tensor running_mean, fg_tensor running_variance, fg_tensor weight,
+                        fg_tensor bias, bool training, const fg_batch_norm_options *given) {
+    fg_context *fg = FGI_CONTEXT_OF(x, running_mean, weight);
+    fg_batch_norm_options options = FG_INIT(fg_batch_norm_options, );
+    if (!fgi_ranked_argument(fg, "batch_norm", "x", x, "[N,C,...]") ||
+        !fgi_read_options(fg, "batch_norm", given, &options))
+        return fgi_failed(fg);
+    if (training && fg_numel(x) > 0 && fg_numel(x) == fg_shape_of(x).dims[1])
+        return fg_fail(fg, FG_INVALID, "batch_norm: training needs more than one value a channel, and x %s has one",
+                       FGI_TEXT_OF(x));
+    const fg_scope scope = fg_scope_begin(fg);
+    const fg_running_options *running =
+        FG_RUNNING(.mean = running_mean, .variance = running_variance, .momentum = options.momentum);
+    const bool tracks = fgi_given(running_mean) || fgi_given(running_variance);
+    const fg_measured z =
+        training ? fg_moments(x, tracks ? running : NULL) : (fg_measured){x, running_mean, running_variance};
+    const fg_norm_options *norm =
+        FG_NORM(.mean = z.mean, .variance = z.variance, .weight = weight, .bias = bias, .epsilon = options.epsilon);
+    return fg_scope_return(scope, fg_affine_act(z.z, norm, FG_NONE));
+}

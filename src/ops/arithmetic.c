@@ -1,0 +1,113 @@
+/* a + b, a - b, a * b and a / b. An operand that was broadcast gets the sum of its copies' gradients. */
+#include "kernels/product.h"
+#include "op.h"
+
+enum { A, B, RESULT };
+
+typedef struct {
+    fgi_binary_op op;
+    fg_shape shape;
+} binary_attrs;
+
+static void binary_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
+    const binary_attrs *binary = attrs;
+    out[0] = fgi_handle(node->context, fgi_combine(binary->op, fgi_peek(in[A]), fgi_peek(in[B]), &binary->shape));
+    if (binary->op == FGI_MUL && fg_needs_grad(node, B))
+        fg_save(node, A, in[A]);
+    if ((binary->op == FGI_MUL && fg_needs_grad(node, A)) || binary->op == FGI_DIV)
+        fg_save(node, B, in[B]);
+    if (binary->op == FGI_DIV && fg_needs_grad(node, B))
+        fg_save(node, RESULT, out[0]);
+}
+
+/* y = a + b:  da = g,  db = g.    y = a - b:  db = -g */
+static void add_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    for (int i = A; i <= B; i++)
+        if (fg_needs_grad(node, i))
+            grad_in[i] = fgi_sum_to(grad[0], fg_input_shape(node, i));
+    if (((const binary_attrs *)attrs)->op == FGI_SUB && fg_needs_grad(node, B))
+        grad_in[B] = fg_neg(grad_in[B]);
+}
+
+/* Both gradients of a Hadamard product from one read of g, if the operands lie alike. */
+static bool fused_mul_backward(fg_node *node, fg_tensor g, fg_tensor grad_in[]) {
+    if (fgi_recording(node) || !fg_needs_grad(node, A) || !fg_needs_grad(node, B) || fg_numel(g) == 0)
+        return false;
+    const fgi_tensor *a = fgi_peek(fg_saved(node, A)), *b = fgi_peek(fg_saved(node, B));
+    if (!a || !b || !fgi_same_shape(&a->shape, &b->shape))
+        return false;
+    const fgi_order order = fgi_memory_order(a);
+    if (!fgi_is_dense(a, order) || !fgi_is_dense(b, order))
+        return false;
+    fgi_hadamard_args args = {.dtype = a->dtype, .count = fg_numel(g), .a = fgi_read(a), .b = fgi_read(b)};
+    args.dy = fgi_in_order(g, order);
+    args.da = fgi_out_order(node->context, &grad_in[A], a->dtype, a->shape, order);
+    args.db = fgi_out_order(node->context, &grad_in[B], a->dtype, a->shape, order);
+    FGI_LAUNCH(node->context, hadamard_backward, &args);
+    return true;
+}
+
+/* y = a * b:  da = g * b,  db = g * a */
+static void mul_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    (void)attrs;
+    if (fused_mul_backward(node, grad[0], grad_in))
+        return;
+    if (fg_needs_grad(node, A))
+        grad_in[A] = fgi_sum_to(fg_mul(grad[0], fg_saved(node, B)), fg_input_shape(node, A));
+    if (fg_needs_grad(node, B))
+        grad_in[B] = fgi_sum_to(fg_mul(grad[0], fg_saved(node, A)), fg_input_shape(node, B));
+}
+
+/* y = a / b:  da = g / b,  db = -g / b * y */
+static void div_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    (void)attrs;
+    const fg_tensor quotient = fg_div(grad[0], fg_saved(node, B));
+    if (fg_needs_grad(node, A))
+        grad_in[A] = fgi_sum_to(quotient, fg_input_shape(node, A));
+    if (fg_needs_grad(node, B))
+        grad_in[B] = fg_neg(fgi_sum_to(fg_mul(quotient, fg_saved(node, RESULT)), fg_input_shape(node, B)));
+}
+
+static fg_tensor binary(fgi_binary_op which, fg_tensor a, fg_tensor b) {
+    static const fg_op ops[] = {
+        [FGI_ADD] = FGI_OP("add", binary_attrs, binary_forward, add_backward),
+        [FGI_SUB] = FGI_OP("sub", binary_attrs, binary_forward, add_backward),
+        [FGI_MUL] = FGI_OP("mul", binary_attrs, binary_forward, mul_backward),
+        [FGI_DIV] = FGI_OP("div", binary_attrs, binary_forward, div_backward),
+    };
+    const fg_op *op = &ops[which];
+    fg_context *fg = FGI_CONTEXT_OF(a, b);
+    const fgi_tensor *left = fgi_float_argument(fg, op->name, "a", a),
+                     *right = fgi_float_argument(fg, op->name, "b", b);
+    if (!left || !right || !fgi_check_types(op->name, "a", a, "b", b))
+        return fgi_failed(fg);
+    binary_attrs attrs = {.op = which};
+    if (!fgi_broadcast_shapes(&left->shape, &right->shape, &attrs.shape))
+        return fg_fail(fg, FG_INVALID, "%s: a %s and b %s do not broadcast", op->name, FGI_TEXT_OF(a), FGI_TEXT_OF(b));
+    if (left->dtype == right->dtype)
+        return fg_apply(op, FGI_TENSORS(a, b), &attrs);
+    const fg_scope scope = fg_scope_begin(fg);
+    fgi_promote(&a, &b);
+    return fg_scope_return(scope, fg_apply(op, FGI_TENSORS(a, b), &attrs));
+}
+
+fg_tensor fg_add(fg_tensor a, fg_tensor b) {
+    return binary(FGI_ADD, a, b);
+}
+
+fg_tensor fg_sub(fg_tensor a, fg_tensor b) {
+    return binary(FGI_SUB, a, b);
+}
+
+fg_tensor fg_mul(fg_tensor a, fg_tensor b) {
+    return binary(FGI_MUL, a, b);
+}
+
+fg_tensor fg_div(fg_tensor a, fg_tensor b) {
+    return binary(FGI_DIV, a, b);
+}
+
+fg_tensor fgi_equal(fg_tensor a, fg_tensor b) {
+    const fg_shape shape = fg_shape_of(a);
+    return fgi_handle(a.context, fgi_combine(FGI_EQUAL, fgi_peek(a), fgi_peek(b), &shape));
+}

@@ -1,0 +1,84 @@
+/* Products with a diagonal matrix, real and complex. */
+#include "kernels/product.h"
+#include "op.h"
+
+enum { MATRIX, DIAGONAL };
+
+/* attrs are the kernel's arguments, without their pointers. */
+static void dgmm_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
+    fgi_dgmm_args args = *(const fgi_dgmm_args *)attrs;
+    args.a = fgi_in(in[MATRIX], FG_ROW_MAJOR);
+    args.d = fgi_in(in[DIAGONAL], FG_ROW_MAJOR);
+    args.y = fgi_out(node->context, &out[0], args.dtype, fg_shape_of(in[MATRIX]), FG_ROW_MAJOR);
+    if (fg_numel(out[0]) > 0)
+        FGI_LAUNCH(node->context, dgmm_forward, &args);
+    fg_save(node, MATRIX, fg_needs_grad(node, DIAGONAL) ? in[MATRIX] : FG_NONE);
+    fg_save(node, DIAGONAL, fg_needs_grad(node, MATRIX) ? in[DIAGONAL] : FG_NONE);
+}
+
+static fg_tensor part(fg_tensor z, int which) { /* 0 is the real part, and 1 the imaginary */
+    return fg_slice(z, -1, which, which + 1, 1);
+}
+
+static fg_tensor conjugate(fg_tensor z) {
+    return fg_concat(FGI_TENSORS(part(z, 0), fg_neg(part(z, 1))), -1);
+}
+
+static fg_tensor times_conjugate(fg_tensor a, fg_tensor b) {
+    const fg_tensor real = fg_sum_over(fg_mul(a, b), FG_AXES(-1), true);
+    const fg_tensor imaginary = fg_sub(fg_mul(part(a, 1), part(b, 0)), fg_mul(part(a, 0), part(b, 1)));
+    return fg_concat(FGI_TENSORS(real, imaginary), -1);
+}
+
+/* y = a * diag(d):  da = g * diag(conj d),  dd[j] = sum_i g[i,j] conj a[i,j];  and likewise on the left */
+static void dgmm_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    fgi_dgmm_args args = *(const fgi_dgmm_args *)attrs;
+    const fg_tensor g = grad[0], a = fg_saved(node, MATRIX), d = fg_saved(node, DIAGONAL);
+    if (fgi_recording(node) || fg_numel(g) == 0) {
+        const fg_axes other_axis = FG_AXES(args.side == FG_RIGHT ? 0 : 1);
+        if (fg_needs_grad(node, MATRIX))
+            grad_in[MATRIX] = args.is_complex ? fg_cdgmm(g, conjugate(d), args.side) : fg_dgmm(g, d, args.side);
+        if (fg_needs_grad(node, DIAGONAL))
+            grad_in[DIAGONAL] = fg_sum_over(args.is_complex ? times_conjugate(g, a) : fg_mul(g, a), other_axis, false);
+        return;
+    }
+    args.a = fgi_in(a, FG_ROW_MAJOR);
+    args.d = fgi_in(d, FG_ROW_MAJOR);
+    args.dy = fgi_in(g, FG_ROW_MAJOR);
+    args.da = fgi_grad_out(node, grad_in, MATRIX, FG_ROW_MAJOR);
+    args.dd = fgi_grad_out(node, grad_in, DIAGONAL, FG_ROW_MAJOR);
+    FGI_LAUNCH(node->context, dgmm_backward, &args);
+}
+
+static fg_tensor diagonal_product(fg_tensor a, fg_tensor d, fg_side side, bool is_complex) {
+    const fg_op op = FGI_FUSED_OP(is_complex ? "cdgmm" : "dgmm", fgi_dgmm_args, dgmm_forward, dgmm_backward);
+    fg_context *fg = FGI_CONTEXT_OF(a, d);
+    if (!fgi_ranked_argument(fg, op.name, "a", a, is_complex ? "[M,N,2]" : "[M,N]") ||
+        !fgi_float_argument(fg, op.name, "d", d) || !fgi_check_types(op.name, "a", a, "d", d))
+        return fgi_failed(fg);
+    const fg_shape matrix = fg_shape_of(a), diagonal = fg_shape_of(d);
+    if (side != FG_RIGHT && side != FG_LEFT)
+        return fg_fail(fg, FG_INVALID, "%s: side %d is neither FG_RIGHT nor FG_LEFT", op.name, (int)side);
+    if (is_complex && matrix.dims[2] != 2)
+        return fg_fail(fg, FG_INVALID, "cdgmm: a is %s, and must be [M,N,2]", FGI_TEXT_OF(a));
+    const fg_shape expected = {is_complex ? 2 : 1, {matrix.dims[side == FG_RIGHT ? 1 : 0], 2}};
+    if (!fgi_same_shape(&diagonal, &expected))
+        return fg_fail(fg, FG_INVALID, "%s: d is %s, and on the %s of a %s must be %s", op.name, FGI_TEXT_OF(d),
+                       side == FG_RIGHT ? "right" : "left", FGI_TEXT_OF(a), FGI_SHAPE_TEXT(expected));
+    const fg_scope scope = fg_scope_begin(fg);
+    fgi_promote(&a, &d);
+    const fgi_dgmm_args args = {.dtype = fg_dtype_of(a),
+                                .rows = matrix.dims[0],
+                                .columns = matrix.dims[1],
+                                .side = side,
+                                .is_complex = is_complex};
+    return fg_scope_return(scope, fg_apply(&op, FGI_TENSORS(a, d), &args));
+}
+
+fg_tensor fg_dgmm(fg_tensor a, fg_tensor d, fg_side side) {
+    return diagonal_product(a, d, side, false);
+}
+
+fg_tensor fg_cdgmm(fg_tensor a, fg_tensor d, fg_side side) {
+    return diagonal_product(a, d, side, true);
+}

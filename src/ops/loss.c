@@ -1,0 +1,122 @@
+/* Losses. */
+#include "kernels/cross_entropy.h"
+#include "op.h"
+#include "unary.h"
+#include <math.h>
+
+enum { LOGITS, LABELS, COUNTED };
+
+static fgi_cross_entropy_args cross_entropy_args(fg_tensor logits, fg_tensor labels, const void *smoothing) {
+    const fg_shape shape = fg_shape_of(logits);
+    return (fgi_cross_entropy_args){.dtype = fg_dtype_of(logits),
+                                    .rows = shape.dims[0],
+                                    .classes = shape.dims[1],
+                                    .smoothing = *(const double *)smoothing,
+                                    .logits = fgi_in(logits, FG_ROW_MAJOR),
+                                    .labels = fgi_in(labels, FG_ROW_MAJOR)};
+}
+
+static void cross_entropy_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
+    fgi_cross_entropy_args args = cross_entropy_args(in[LOGITS], in[LABELS], attrs);
+    fg_tensor counted;
+    args.loss = fgi_out(node->context, &out[0], fgi_wide_type(args.dtype), FG_SCALAR, FG_ROW_MAJOR);
+    args.counted = fgi_out(node->context, &counted, fgi_wide_type(args.dtype), FG_SCALAR, FG_ROW_MAJOR);
+    if (args.rows > 0)
+        FGI_LAUNCH(node->context, cross_entropy_forward, &args);
+    else
+        fgi_fill(fgi_peek(out[0]), NAN);
+    fg_save(node, LOGITS, in[LOGITS]);
+    fg_save(node, LABELS, in[LABELS]);
+    fg_save(node, COUNTED, counted);
+}
+
+/* d_logits = g * (softmax(logits) - target) / counted */
+static void cross_entropy_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    const fg_tensor logits = fg_saved(node, LOGITS);
+    fgi_cross_entropy_args args = cross_entropy_args(logits, fg_saved(node, LABELS), attrs);
+    args.target_only = fgi_recording(node);
+    args.counted = (void *)fgi_in(fg_saved(node, COUNTED), FG_ROW_MAJOR);
+    args.d_loss =
+        fgi_in(args.target_only ? fg_full(node->context, fg_dtype_of(grad[0]), FG_SCALAR, 1) : grad[0], FG_ROW_MAJOR);
+    args.d_logits = fgi_grad_out(node, grad_in, LOGITS, FG_ROW_MAJOR);
+    if (args.rows > 0)
+        FGI_LAUNCH(node->context, cross_entropy_backward, &args);
+    if (!args.target_only)
+        return;
+    const fg_tensor linear = fgi_as_wide(grad_in[LOGITS]); /* -target / counted; a row of targets adds up to 1 */
+    const fg_tensor curved = fg_mul(fg_softmax(fgi_as_wide(logits), 1), fg_sum_over(linear, FG_AXES(1), true));
+    grad_in[LOGITS] = fgi_as(fg_mul(grad[0], fg_sub(linear, curved)), args.dtype);
+}
+
+/* A loss is worked out in the wide type, and stays there under mixed precision. */
+static fg_tensor finish(fg_scope scope, fg_tensor loss, fg_dtype dtype) {
+    return fg_scope_return(scope, fgi_is_mixed(scope.context) ? loss : fgi_as(loss, dtype));
+}
+
+fg_tensor fg_cross_entropy(fg_tensor logits, fg_tensor labels, const fg_loss_options *given) {
+    static const fg_op op = FGI_OP("cross_entropy", double, cross_entropy_forward, cross_entropy_backward);
+    fg_context *fg = FGI_CONTEXT_OF(logits, labels);
+    fg_loss_options options = FG_INIT(fg_loss_options, );
+    const fgi_tensor *scores = fgi_ranked_argument(fg, op.name, "logits", logits, "[N,K]");
+    const fgi_tensor *answers = fgi_argument(fg, op.name, "labels", labels);
+    if (!scores || !answers || !fgi_read_options(fg, op.name, given, &options))
+        return fgi_failed(fg);
+    const double smoothing = fgi_or_default(options.label_smoothing, 0);
+    if (answers->dtype != FG_I64)
+        return fg_fail(fg, FG_INVALID, "cross_entropy: labels are %s, and must be i64; use fg_cast",
+                       fg_dtype_name(answers->dtype));
+    if (answers->shape.rank != 1 || answers->shape.dims[0] != scores->shape.dims[0])
+        return fg_fail(fg, FG_INVALID, "cross_entropy: labels are %s, and for logits %s must be [%" PRId64 "]",
+                       FGI_TEXT_OF(labels), FGI_TEXT_OF(logits), scores->shape.dims[0]);
+    if (scores->shape.dims[1] == 0)
+        return fg_fail(fg, FG_INVALID, "cross_entropy: logits %s have no classes", FGI_TEXT_OF(logits));
+    if (!(smoothing >= 0 && smoothing <= 1))
+        return fg_fail(fg, FG_INVALID, "cross_entropy: label_smoothing is %g, and must be from 0 to 1", smoothing);
+    const fg_scope scope = fg_scope_begin(fg);
+    return finish(scope, fg_apply(&op, FGI_TENSORS(logits, labels), &smoothing), scores->dtype);
+}
+
+/* ---- Means of a formula over elements ---- */
+
+static fg_tensor mean_loss(const char *name, fg_tensor x, fg_tensor target,
+                           fg_tensor (*formula)(fg_tensor x, fg_tensor target)) {
+    fg_context *fg = FGI_CONTEXT_OF(x, target);
+    const fgi_tensor *guess = fgi_float_argument(fg, name, "the input", x),
+                     *answer = fgi_float_argument(fg, name, "target", target);
+    if (!guess || !answer || !fgi_check_types(name, "the input", x, "target", target))
+        return fgi_failed(fg);
+    if (!fgi_same_shape(&guess->shape, &answer->shape))
+        return fg_fail(fg, FG_INVALID, "%s: the input is %s and target %s; they must have one shape", name,
+                       FGI_TEXT_OF(x), FGI_TEXT_OF(target));
+    const fg_scope scope = fg_scope_begin(fg);
+    return finish(scope, fg_mean(formula(fgi_as_wide(x), fgi_as_wide(target))), guess->dtype);
+}
+
+static fg_tensor squared_error(fg_tensor x, fg_tensor target) {
+    return fg_pow(fg_sub(x, target), 2);
+}
+
+/* (t - 1) log(1 - p) - t log(p) */
+static fg_tensor entropy_of_probability(fg_tensor p, fg_tensor target) {
+    const fgi_function floored_log = {FGI_FLOORED_LOG, -100, 1e-12};
+    const fg_tensor log_no = fgi_unary("log", fg_add_scalar(fg_neg(p), 1), floored_log);
+    return fg_sub(fg_mul(fg_add_scalar(target, -1), log_no), fg_mul(target, fgi_unary("log", p, floored_log)));
+}
+
+/* The same for p = sigmoid(x):  (1 - t) x + log(1 + exp(-x)) */
+static fg_tensor entropy_of_logit(fg_tensor x, fg_tensor target) {
+    return fg_sub(fgi_unary("softplus", fg_neg(x), (fgi_function){.op = FGI_SOFTPLUS}),
+                  fg_mul(fg_add_scalar(target, -1), x));
+}
+
+fg_tensor fg_mse_loss(fg_tensor x, fg_tensor target) {
+    return mean_loss("mse_loss", x, target, squared_error);
+}
+
+fg_tensor fg_binary_cross_entropy(fg_tensor probabilities, fg_tensor target) {
+    return mean_loss("binary_cross_entropy", probabilities, target, entropy_of_probability);
+}
+
+fg_tensor fg_binary_cross_entropy_with_logits(fg_tensor logits, fg_tensor target) {
+    return mean_loss("binary_cross_entropy_with_logits", logits, target, entropy_of_logit);
+}

@@ -1,0 +1,51 @@
+/* Batch norm's two halves as parts of a node, for the ops that carry them (kernels/norm.h has the formulas). */
+#ifndef FGI_OPS_NORM_H
+#define FGI_OPS_NORM_H
+
+#include "kernels/norm.h"
+#include <fusegrad/autograd.h>
+
+/* An op that reads through a norm has these as its first inputs, and saves them in the same slots. The vectors are
+ * FG_NONE if it has no norm. An op that measures has the three outputs, and saves two of them. */
+enum { FGI_X, FGI_NORM_MEAN, FGI_NORM_VARIANCE, FGI_NORM_WEIGHT, FGI_NORM_BIAS, FGI_NORM_INPUTS };
+enum { FGI_Z, FGI_MEAN, FGI_VARIANCE, FGI_MEASURED_OUTPUTS };
+enum { FGI_SAVED_Z = FGI_NORM_INPUTS, FGI_SAVED_MEAN, FGI_FREE_SLOTS };
+
+typedef struct {
+    double epsilon;
+    fg_activation activation;
+} fgi_norm_attrs;
+
+/* ---- The reader's half ---- */
+
+/* Checks a caller's norm of in[FGI_X], and sets the other inputs from it. */
+bool fgi_read_norm(const char *op, const fg_norm_options *given, fg_tensor in[], fgi_norm_attrs *attrs);
+fgi_norm fgi_norm_of(const fg_tensor in[], const fgi_norm_attrs *attrs);
+bool fgi_norm_needs_grad(const fg_node *node); /* x, or any of the vectors */
+void fgi_save_norm(fg_node *node, const fg_tensor in[]);
+void fgi_saved_norm(const fg_node *node, fg_tensor in[]);
+/* Makes the gradients of x and the vectors for a kernel to fill, and returns that of x. */
+void *fgi_norm_gradients(const fg_node *node, fg_tensor grad_in[], fgi_norm *norm);
+/* The same through ops: the value of the norm; and its gradients, given h. */
+fg_tensor fgi_apply_norm(const fg_tensor in[], fg_tensor residual, const fgi_norm_attrs *attrs);
+fg_tensor fgi_activation_grad(fg_tensor g, fg_tensor y, fg_activation activation);
+void fgi_compose_norm_gradients(const fg_tensor in[], const fgi_norm_attrs *attrs, fg_tensor h, fg_tensor grad_in[]);
+
+/* ---- The writer's half ---- */
+
+/* Checks a caller's running statistics (or NULL) for a z of this type and shape. */
+bool fgi_read_running(fg_context *fg, const char *op, const fg_running_options *given, fg_dtype dtype, fg_shape z,
+                      fg_running_options *running);
+/* Makes and saves the outputs beside out[FGI_Z]. */
+fgi_moments fgi_moments_out(fg_node *node, fg_tensor out[], const fg_running_options *running);
+bool fgi_moments_have_grad(const fg_tensor grad[]);
+fgi_moments fgi_moments_gradients(const fg_node *node, const fg_tensor grad[]);
+/* The whole gradient of z, through ops. */
+fg_tensor fgi_compose_folded_gradient(const fg_node *node, const fg_tensor grad[]);
+/* Ends the scope, and returns the outputs in the outer one. */
+fg_measured fgi_return_measured(fg_scope scope, const fg_tensor out[]);
+
+/* A vector [C] as [C,1,...], so that it broadcasts along the channels of a tensor of this rank. */
+fg_tensor fgi_per_channel(fg_tensor vector, int rank);
+
+#endif

@@ -1,0 +1,67 @@
+/* What the files of this folder share. Each holds an op or a family: its checks, its shape rule, and its forward
+ * and backward side by side.
+ *
+ * Once the context has an error every call below does nothing, so an op checks its arguments and then simply runs.
+ * A backward rule is written with ops, which gives both devices and higher derivatives. A fused backward kernel
+ * runs unless the pass is being recorded; then the rule falls back on the composition that the kernel stands for. */
+#ifndef FGI_OP_H
+#define FGI_OP_H
+
+#include "autograd/tape.h"
+#include "launch.h"
+#include <fusegrad/ops.h>
+#include <inttypes.h>
+
+#define FGI_OP(name_, attrs_type, forward_, backward_)                                                                 \
+    FG_OP(.name = (name_), .attrs_size = sizeof(attrs_type), .forward = (forward_), .backward = (backward_),           \
+          .differentiable = true)
+
+#define FGI_FUSED_OP(name_, attrs_type, forward_, backward_)                                                           \
+    FG_OP(.name = (name_), .attrs_size = sizeof(attrs_type), .forward = (forward_), .backward = (backward_),           \
+          .differentiable = true, .fused = true)
+
+#define FGI_TENSORS(...) (sizeof((fg_tensor[]){__VA_ARGS__}) / sizeof(fg_tensor)), ((const fg_tensor[]){__VA_ARGS__})
+#define FGI_CONTEXT_OF(...) fgi_context_of(FGI_TENSORS(__VA_ARGS__))
+#define FGI_TEXT_OF(x) FGI_SHAPE_TEXT(fg_shape_of(x))
+
+static inline bool fgi_recording(const fg_node *node) {
+    return node->context->tape.recording;
+}
+
+/* ---- Checks: false, or NULL, with an error that names the op and the argument ---- */
+
+const fgi_tensor *fgi_float_argument(fg_context *fg, const char *op, const char *name, fg_tensor x);
+/* x must be floating-point, and of the rank of a form such as "[N,C,H,W]"; "[N,C,...]" gives the least rank. */
+const fgi_tensor *fgi_ranked_argument(fg_context *fg, const char *op, const char *name, fg_tensor x, const char *form);
+bool fgi_check_axis(fg_context *fg, const char *op, const fg_shape *shape, int64_t given, int *axis);
+bool fgi_check_vector(fg_context *fg, const char *op, const char *name, fg_tensor x, int64_t length);
+/* Their types must agree; under mixed precision f32 and the 16-bit types all do. b may be FG_NONE. */
+bool fgi_check_types(const char *op, const char *a_name, fg_tensor a, const char *b_name, fg_tensor b);
+bool fgi_broadcast_shapes(const fg_shape *a, const fg_shape *b, fg_shape *both); /* sets no error */
+
+/* ---- Types and layouts: recorded, and x itself if there is nothing to do or it is FG_NONE ---- */
+
+bool fgi_is_mixed(const fg_context *fg);
+fg_dtype fgi_product_type(fg_tensor x); /* what a product runs in: 16 bits for f32 under mixed precision */
+fg_tensor fgi_as(fg_tensor x, fg_dtype dtype);
+fg_tensor fgi_as_wide(fg_tensor x);           /* f32 for the 16-bit types */
+fg_tensor fgi_as_full_precision(fg_tensor x); /* the same, but only under mixed precision */
+fg_tensor fgi_as_channels_last(fg_tensor x, fg_dtype dtype);
+void fgi_promote(fg_tensor *a, fg_tensor *b); /* to f32, if their types differ */
+
+/* ---- Memory for kernels. Copies and results belong to the op's scope; FG_NONE gives NULL. ---- */
+
+const void *fgi_in_order(fg_tensor x, fgi_order order);
+const void *fgi_in(fg_tensor x, fg_layout layout);
+/* Makes *y, and returns its memory. */
+void *fgi_out_order(fg_context *fg, fg_tensor *y, fg_dtype dtype, fg_shape shape, fgi_order order);
+void *fgi_out(fg_context *fg, fg_tensor *y, fg_dtype dtype, fg_shape shape, fg_layout layout);
+void *fgi_grad_out(const fg_node *node, fg_tensor grad_in[], int input, fg_layout layout); /* NULL if not needed */
+void fgi_zero_gradients(const fg_node *node, fg_tensor grad_in[]);                         /* for an empty result */
+
+/* ---- Ops that other rules are written with ---- */
+
+fg_tensor fgi_sum_to(fg_tensor x, fg_shape shape); /* the adjoint of broadcasting from shape */
+fg_tensor fgi_equal(fg_tensor a, fg_tensor b);     /* 1 or 0; unrecorded */
+
+#endif

@@ -1,0 +1,129 @@
+/* Functions of one element. A new one is a row in kernels/unary.h, a line at the end of this file and, if it is
+ * curved, a case in second_derivative. */
+#include "unary.h"
+#include "op.h"
+#include <math.h>
+
+static fg_tensor run(fg_tensor x, fg_tensor g, const fgi_function *f) {
+    const fgi_tensor *tensor = fgi_peek(x);
+    const fgi_order order = fgi_memory_order(tensor);
+    fgi_unary_args args = {.op = f->op, .dtype = tensor->dtype, .count = fg_numel(x), .p = f->p, .q = f->q};
+    fg_tensor y;
+    args.x = fgi_in_order(x, order);
+    args.g = fgi_in_order(g, order);
+    args.y = fgi_out_order(x.context, &y, tensor->dtype, tensor->shape, order);
+    if (args.count > 0)
+        FGI_LAUNCH(x.context, unary, &args);
+    return y;
+}
+
+static void unary_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
+    const fgi_function *f = attrs;
+    out[0] = run(in[0], FG_NONE, f);
+    /* A ReLU's slope can be told from its result, which the next layer saves anyway. */
+    if (f->op != FGI_SCALE && f->op != FGI_ADD_SCALAR)
+        fg_save(node, 0, f->op == FGI_RELU || f->op == FGI_RELU6 ? out[0] : in[0]);
+}
+
+/* y = f(x):  dx = g * f'(x) */
+static void unary_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    const fgi_function *f = attrs;
+    grad_in[0] = f->op == FGI_ADD_SCALAR ? grad[0]
+                 : f->op == FGI_SCALE    ? fg_scale(grad[0], f->p)
+                                         : fgi_unary_grad(grad[0], fg_saved(node, 0), *f);
+}
+
+fg_tensor fgi_unary(const char *name, fg_tensor x, fgi_function f) {
+    const fg_op op = FGI_OP(name, fgi_function, unary_forward, unary_backward);
+    return fgi_float_argument(x.context, name, "x", x) ? fg_apply(&op, 1, &x, &f) : fgi_failed(x.context);
+}
+
+/* ---- g * f'(x) is an op too, for higher derivatives ---- */
+
+static fg_tensor one_minus_twice(fg_tensor x) {
+    return fg_add_scalar(fg_scale(x, -2), 1);
+}
+
+/* g * f''(x) */
+static fg_tensor second_derivative(fg_tensor g, fg_tensor x, const fgi_function *f) {
+    const fgi_function sigmoid = {FGI_SIGMOID, 0, 0};
+    switch (f->op) {
+    case FGI_EXP: return fg_mul(g, fg_exp(x));
+    case FGI_LOG: return fg_neg(fg_div(g, fg_mul(x, x)));
+    case FGI_FLOORED_LOG: return fg_neg(fg_mul(g, fg_pow(fg_clamp(x, f->q, INFINITY), -2)));
+    case FGI_SQRT: return fg_scale(fg_mul(g, fg_pow(x, -1.5)), -0.25);
+    case FGI_POW: return fg_scale(fgi_unary_grad(g, x, (fgi_function){FGI_POW, f->p == 0 ? 0 : f->p - 1, 0}), f->p);
+    case FGI_SOFTPLUS: return fgi_unary_grad(g, x, sigmoid);
+    case FGI_SIGMOID: return fg_mul(fgi_unary_grad(g, x, sigmoid), one_minus_twice(fg_sigmoid(x)));
+    case FGI_TANH: return fg_mul(fgi_unary_grad(g, x, *f), fg_scale(fg_tanh(x), -2));
+    case FGI_SILU:
+        return fg_mul(fgi_unary_grad(g, x, sigmoid), fg_add_scalar(fg_mul(x, one_minus_twice(fg_sigmoid(x))), 2));
+    case FGI_HARD_SWISH: return fg_scale(fgi_unary_grad(g, x, (fgi_function){FGI_HARD_SIGMOID, 0, 0}), 2);
+    case FGI_GELU: {
+        const fg_tensor square = fg_mul(x, x), density = fg_scale(fg_exp(fg_scale(square, -0.5)), 1 / sqrt(2 * M_PI));
+        return fg_mul(fg_mul(g, density), fg_add_scalar(fg_neg(square), 2));
+    }
+    default: return fg_full(x.context, fg_dtype_of(x), fg_shape_of(x), 0); /* straight pieces */
+    }
+}
+
+enum { G, X };
+
+static void slope_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
+    out[0] = run(in[X], in[G], attrs);
+    fg_save(node, G, in[G]);
+    fg_save(node, X, in[X]);
+}
+
+static void slope_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    const fgi_function *f = attrs;
+    if (fg_needs_grad(node, G))
+        grad_in[G] = fgi_unary_grad(grad[0], fg_saved(node, X), *f);
+    if (fg_needs_grad(node, X))
+        grad_in[X] = second_derivative(fg_mul(grad[0], fg_saved(node, G)), fg_saved(node, X), f);
+}
+
+fg_tensor fgi_unary_grad(fg_tensor g, fg_tensor x, fgi_function f) {
+    static const fg_op op = FGI_OP("times_slope", fgi_function, slope_forward, slope_backward);
+    return fg_apply(&op, FGI_TENSORS(g, x), &f);
+}
+
+/* ---- The functions ---- */
+
+// clang-format off
+fg_tensor fg_scale(fg_tensor x, double factor)     { return fgi_unary("scale", x, (fgi_function){FGI_SCALE, factor, 0}); }
+fg_tensor fg_add_scalar(fg_tensor x, double term)  { return fgi_unary("add_scalar", x, (fgi_function){FGI_ADD_SCALAR, term, 0}); }
+fg_tensor fg_neg(fg_tensor x)                      { return fgi_unary("neg", x, (fgi_function){FGI_SCALE, -1, 0}); }
+fg_tensor fg_abs(fg_tensor x)                      { return fgi_unary("abs", x, (fgi_function){.op = FGI_ABS}); }
+fg_tensor fg_exp(fg_tensor x)                      { return fgi_unary("exp", x, (fgi_function){.op = FGI_EXP}); }
+fg_tensor fg_log(fg_tensor x)                      { return fgi_unary("log", x, (fgi_function){.op = FGI_LOG}); }
+fg_tensor fg_sqrt(fg_tensor x)                     { return fgi_unary("sqrt", x, (fgi_function){.op = FGI_SQRT}); }
+fg_tensor fg_pow(fg_tensor x, double exponent)     { return fgi_unary("pow", x, (fgi_function){FGI_POW, exponent, 0}); }
+fg_tensor fg_relu(fg_tensor x)                     { return fgi_unary("relu", x, (fgi_function){.op = FGI_RELU}); }
+fg_tensor fg_relu6(fg_tensor x)                    { return fgi_unary("relu6", x, (fgi_function){.op = FGI_RELU6}); }
+fg_tensor fg_leaky_relu(fg_tensor x, double slope) { return fgi_unary("leaky_relu", x, (fgi_function){FGI_LEAKY_RELU, slope, 0}); }
+fg_tensor fg_sigmoid(fg_tensor x)                  { return fgi_unary("sigmoid", x, (fgi_function){.op = FGI_SIGMOID}); }
+fg_tensor fg_tanh(fg_tensor x)                     { return fgi_unary("tanh", x, (fgi_function){.op = FGI_TANH}); }
+fg_tensor fg_silu(fg_tensor x)                     { return fgi_unary("silu", x, (fgi_function){.op = FGI_SILU}); }
+fg_tensor fg_gelu(fg_tensor x)                     { return fgi_unary("gelu", x, (fgi_function){.op = FGI_GELU}); }
+fg_tensor fg_hard_sigmoid(fg_tensor x)             { return fgi_unary("hard_sigmoid", x, (fgi_function){.op = FGI_HARD_SIGMOID}); }
+fg_tensor fg_hard_swish(fg_tensor x)               { return fgi_unary("hard_swish", x, (fgi_function){.op = FGI_HARD_SWISH}); }
+// clang-format on
+
+fg_tensor fg_clamp(fg_tensor x, double low, double high) {
+    if (!(low <= high))
+        return fg_fail(x.context, FG_INVALID, "clamp: low %g must not be above high %g", low, high);
+    return fgi_unary("clamp", x, (fgi_function){FGI_CLAMP, low, high});
+}
+
+fg_tensor fg_dropout(fg_tensor x, double probability) {
+    fg_context *fg = x.context;
+    if (!fgi_float_argument(fg, "dropout", "x", x))
+        return fgi_failed(fg);
+    if (!(probability >= 0 && probability <= 1))
+        return fg_fail(fg, FG_INVALID, "dropout: the probability is %g, and must be from 0 to 1", probability);
+    const fg_scope scope = fg_scope_begin(fg);
+    const fg_tensor noise = fg_uniform(fg, fgi_wide_type(fg_dtype_of(x)), fg_shape_of(x), 0, 1);
+    const fgi_function keep = {FGI_THRESHOLD, probability, probability < 1 ? 1 / (1 - probability) : 0};
+    return fg_scope_return(scope, fg_mul(x, fgi_as(fgi_unary("dropout", noise, keep), fg_dtype_of(x))));
+}

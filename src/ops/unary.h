@@ -1,0 +1,15 @@
+#ifndef FGI_OPS_UNARY_H
+#define FGI_OPS_UNARY_H
+
+#include "kernels/unary.h"
+
+/* A row of the table in kernels/unary.h, with its constants. */
+typedef struct {
+    fgi_unary_op op;
+    double p, q;
+} fgi_function;
+
+fg_tensor fgi_unary(const char *name, fg_tensor x, fgi_function f);
+fg_tensor fgi_unary_grad(fg_tensor g, fg_tensor x, fgi_function f); /* g * f'(x), for g and x of one shape */
+
+#endif
