@@ -1,0 +1,1 @@
+sources += files('diracnet.c', 'mobilenet.c', 'models.c', 'residual.c')

@@ -1,0 +1,14 @@
+sources += files(
+  'batch_norm.c',
+  'containers.c',
+  'conv.c',
+  'dirac.c',
+  'flow.c',
+  'gradcheck.c',
+  'involution.c',
+  'module.c',
+  'optimizer.c',
+  'plain.c',
+  'summary.c',
+  'tree.c',
+)

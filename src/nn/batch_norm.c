@@ -1,0 +1,61 @@
+/* The batch norm layer. It computes nothing itself: the layer before it measures, and the one after it applies. */
+#include "module.h"
+#include <math.h>
+
+enum { WEIGHT, BIAS, RUNNING_MEAN, RUNNING_VARIANCE, BATCHES };
+
+static fgi_flow batch_norm_forward(fg_module *self, fgi_flow in) {
+    const fg_batch_norm_options *options = self->settings;
+    const fg_tensor weight = fgi_member_at(self, WEIGHT);
+    const fg_shape x = fg_shape_of(in.tensors[FGI_FLOW_X]);
+    const int64_t channels = in.convolution ? fg_shape_of(in.tensors[FGI_FLOW_WEIGHT]).dims[0]
+                             : x.rank >= 2  ? x.dims[1]
+                                            : 0;
+    if (channels != fg_numel(weight))
+        return fgi_flow_of(fg_fail(self->context, FG_INVALID,
+                                   "batch_norm: the layer has %" PRId64 " channels, and its input %" PRId64,
+                                   fg_numel(weight), channels));
+    fg_measured z = {.mean = fgi_member_at(self, RUNNING_MEAN), .variance = fgi_member_at(self, RUNNING_VARIANCE)};
+    if (self->training && !self->frozen)
+        z = fgi_settle_measured(in, FG_RUNNING(.mean = z.mean, .variance = z.variance,
+                                               .batches = fgi_member_at(self, BATCHES), .momentum = options->momentum));
+    else
+        z.z = fgi_settle(in);
+    return (fgi_flow){.tensors = {z.z, z.mean, z.variance, weight, fgi_member_at(self, BIAS)},
+                      .norm = self,
+                      .epsilon = options->epsilon};
+}
+
+static double epsilon_of(const fg_batch_norm_options *options) {
+    return fgi_or_default(options->epsilon, 1e-5);
+}
+
+fg_module *fg_nn_batch_norm(fg_context *fg, int channels, const fg_batch_norm_options *given) {
+    fg_batch_norm_options options = FG_INIT(fg_batch_norm_options, );
+    if (!fgi_check_sizes(fg, "batch_norm", channels, channels) || !fgi_read_options(fg, "batch_norm", given, &options))
+        return NULL;
+    const double epsilon = epsilon_of(&options), momentum = fgi_or_default(options.momentum, 0.1);
+    if (!(epsilon >= 0 && isfinite(epsilon) && momentum >= 0 && momentum <= 1))
+        fg_fail(fg, FG_INVALID, "batch_norm: epsilon (%g) must not be negative, and momentum (%g) must be from 0 to 1",
+                epsilon, momentum);
+    const fg_scope scope = fg_scope_begin(fg);
+    fg_module *module = fgi_module_new(fg, "batch_norm", batch_norm_forward, &options, sizeof options);
+    const fg_dtype dtype = fg_default_dtype(fg);
+    fg_nn_register(module, "weight", fg_full(fg, dtype, FG_SHAPE(channels), 1), FG_PARAMETER);
+    fg_nn_register(module, "bias", fg_full(fg, dtype, FG_SHAPE(channels), 0), FG_PARAMETER);
+    fg_nn_register(module, "running_mean", fg_full(fg, dtype, FG_SHAPE(channels), 0), FG_BUFFER);
+    fg_nn_register(module, "running_var", fg_full(fg, dtype, FG_SHAPE(channels), 1), FG_BUFFER);
+    fg_nn_register(module, "num_batches_tracked", fg_full(fg, FG_I64, FG_SCALAR, 0), FG_BUFFER);
+    return fgi_module_finish(scope, module);
+}
+
+void fgi_batch_norm_as_affine(const fg_module *norm, fg_tensor *scale, fg_tensor *shift) {
+    if (norm->forward != batch_norm_forward) {
+        *scale = *shift = fg_fail(norm->context, FG_INVALID, "cannot fold a %s into a convolution", norm->kind);
+        return;
+    }
+    const fg_tensor deviation =
+        fg_sqrt(fg_add_scalar(fgi_member_at(norm, RUNNING_VARIANCE), epsilon_of(norm->settings)));
+    *scale = fg_div(fgi_member_at(norm, WEIGHT), deviation);
+    *shift = fg_sub(fgi_member_at(norm, BIAS), fg_mul(fgi_member_at(norm, RUNNING_MEAN), *scale));
+}

@@ -1,0 +1,97 @@
+/* The layers that have no tensors: activations, dropout, flatten and pooling. */
+#include "module.h"
+#include "ops/window.h"
+
+static fgi_flow activation_forward(fg_module *self, fgi_flow in) {
+    return fgi_then_activate(in, *(const fg_activation *)self->settings);
+}
+
+fg_module *fg_nn_relu(fg_context *fg) {
+    return fgi_module_new(fg, "relu", activation_forward, &(fg_activation){FG_RELU}, sizeof(fg_activation));
+}
+
+fg_module *fg_nn_relu6(fg_context *fg) {
+    return fgi_module_new(fg, "relu6", activation_forward, &(fg_activation){FG_RELU6}, sizeof(fg_activation));
+}
+
+typedef struct {
+    fg_tensor (*function)(fg_tensor x);
+} function_settings;
+
+static fgi_flow function_forward(fg_module *self, fgi_flow in) {
+    return fgi_flow_of(((const function_settings *)self->settings)->function(fgi_settle(in)));
+}
+
+fg_module *fg_nn_function(fg_context *fg, const char *kind, fg_tensor (*function)(fg_tensor x)) {
+    if (!function)
+        fg_fail(fg, FG_INVALID, "fg_nn_function: the function is NULL");
+    return fgi_module_new(fg, kind ? kind : "function", function_forward, &(function_settings){function},
+                          sizeof(function_settings));
+}
+
+static fgi_flow dropout_forward(fg_module *self, fgi_flow in) {
+    const double probability = *(const double *)self->settings;
+    return self->training && probability > 0 ? fgi_flow_of(fg_dropout(fgi_settle(in), probability)) : in;
+}
+
+fg_module *fg_nn_dropout(fg_context *fg, double probability) {
+    if (!(probability >= 0 && probability <= 1))
+        fg_fail(fg, FG_INVALID, "dropout: the probability is %g, and must be from 0 to 1", probability);
+    return fgi_module_new(fg, "dropout", dropout_forward, &probability, sizeof probability);
+}
+
+static fg_tensor flatten(fg_tensor x) {
+    if (!fgi_ranked_argument(x.context, "flatten", "x", x, "[N,...]"))
+        return fgi_failed(x.context);
+    fg_shape one = fg_shape_of(x);
+    one.dims[0] = 1;
+    return fg_reshape(x, FG_SHAPE(fg_shape_of(x).dims[0], fgi_count(&one)));
+}
+
+fg_module *fg_nn_flatten(fg_context *fg) {
+    return fg_nn_function(fg, "flatten", flatten);
+}
+
+static fg_tensor global_avg_pool(fg_tensor x) {
+    return fgi_ranked_argument(x.context, "global_avg_pool", "x", x, "[N,C,H,W]")
+               ? fg_mean_over(x, FG_AXES(2, 3), false)
+               : fgi_failed(x.context);
+}
+
+fg_module *fg_nn_global_avg_pool(fg_context *fg) {
+    return fg_nn_function(fg, "global_avg_pool", global_avg_pool);
+}
+
+static fgi_flow max_pool_forward(fg_module *self, fgi_flow in) {
+    return fgi_flow_of(fg_max_pool2d(fgi_settle(in), self->settings));
+}
+
+static fgi_flow avg_pool_forward(fg_module *self, fgi_flow in) {
+    return fgi_flow_of(fg_avg_pool2d(fgi_settle(in), self->settings));
+}
+
+static fg_module *new_pool(fg_context *fg, const char *kind, fgi_layer_forward forward, const fg_window_options *given,
+                           unsigned traits) {
+    fg_window_options window;
+    fgi_read_window(fg, kind, given, FGI_POOLS | FGI_NEEDS_KERNEL | traits, &window);
+    return fgi_module_new(fg, kind, forward, &window, sizeof window);
+}
+
+fg_module *fg_nn_max_pool(fg_context *fg, const fg_window_options *window) {
+    return new_pool(fg, "max_pool", max_pool_forward, window, FGI_HAS_DILATION);
+}
+
+fg_module *fg_nn_avg_pool(fg_context *fg, const fg_window_options *window) {
+    return new_pool(fg, "avg_pool", avg_pool_forward, window, 0);
+}
+
+static fgi_flow adaptive_forward(fg_module *self, fgi_flow in) {
+    const int *size = self->settings;
+    return fgi_flow_of(fg_adaptive_avg_pool2d(fgi_settle(in), size[0], size[1]));
+}
+
+fg_module *fg_nn_adaptive_avg_pool(fg_context *fg, int height, int width) {
+    if (height < 1 || width < 1)
+        fg_fail(fg, FG_INVALID, "adaptive_avg_pool: cannot pool to %dx%d", height, width);
+    return fgi_module_new(fg, "adaptive_avg_pool", adaptive_forward, (const int[]){height, width}, 2 * sizeof(int));
+}

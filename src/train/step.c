@@ -1,0 +1,161 @@
+/* The replayed step. */
+#include "autograd/watch.h"
+#include <fusegrad/step.h>
+#include <stdlib.h>
+
+enum { VARIANTS = 8 };
+
+/* The step for one set of input shapes and one mode. */
+typedef struct {
+    uint64_t mode, last_run; /* last_run is 0 while this is unused */
+    bool recording, warm;
+    size_t count;
+    fgi_tensor **inputs; /* the fixed buffers */
+    fgi_capture *capture;
+    fgi_tensor *result; /* where the graph leaves it */
+} variant;
+
+struct fg_step {
+    fg_context *context;
+    fgi_owned owned;
+    fg_function function;
+    void *user;
+    uint64_t runs, era;
+    variant variants[VARIANTS];
+};
+
+static void clear_variant(fg_context *fg, variant *v) {
+    fgi_release(v->result);
+    fgi_capture_free(fg, v->capture);
+    for (size_t i = 0; i < v->count; i++)
+        fgi_release(v->inputs[i]);
+    free(v->inputs);
+    *v = (variant){0};
+}
+
+static void clear_variants(fg_step *step) {
+    for (int i = 0; i < VARIANTS; i++)
+        clear_variant(step->context, &step->variants[i]);
+}
+
+void fg_step_free(fg_step *step) {
+    if (!step)
+        return;
+    fgi_disown(step->context, &step->owned);
+    clear_variants(step);
+    free(step);
+}
+
+static void destroy(void *step) {
+    fg_step_free(step);
+}
+
+fg_step *fg_step_new(fg_context *fg, fg_function function, void *user) {
+    if (!function)
+        fg_fail(fg, FG_INVALID, "fg_step_new: the function is NULL");
+    fg_step *step = fg_error(fg) == FG_OK ? fgi_calloc(fg, 1, sizeof *step) : NULL;
+    if (step) {
+        *step = (fg_step){.context = fg, .function = function, .user = user};
+        fgi_own(fg, &step->owned, destroy, step);
+    }
+    return step;
+}
+
+static bool fits(const fg_context *fg, const variant *v, size_t count, const fg_tensor in[]) {
+    bool same = v->last_run && v->mode == fg->mode && v->recording == fg->tape.recording && v->count == count;
+    for (size_t i = 0; same && i < count; i++) {
+        const fgi_tensor *x = fgi_peek(in[i]), *fixed = v->inputs[i];
+        same = x && fixed ? x->dtype == fixed->dtype && fgi_same_shape(&x->shape, &fixed->shape) : x == fixed;
+    }
+    return same;
+}
+
+/* The variant for these inputs, made in the place of the least recently used if there is none. */
+static variant *variant_for(fg_step *step, size_t count, const fg_tensor in[]) {
+    fg_context *fg = step->context;
+    if (step->era != fg->era)
+        clear_variants(step);
+    step->era = fg->era;
+    variant *oldest = step->variants;
+    for (variant *v = step->variants; v < step->variants + VARIANTS; v++) {
+        if (fits(fg, v, count, in))
+            return v;
+        oldest = v->last_run < oldest->last_run ? v : oldest;
+    }
+    clear_variant(fg, oldest);
+    fgi_tensor **inputs = fgi_calloc(fg, count, sizeof(fgi_tensor *));
+    if (!inputs)
+        return NULL;
+    *oldest = (variant){.mode = fg->mode, .recording = fg->tape.recording, .count = count, .inputs = inputs};
+    for (size_t i = 0; i < count; i++) {
+        const fgi_tensor *x = fgi_peek(in[i]);
+        inputs[i] = x ? fgi_new(fg, x->dtype, &x->shape, fgi_memory_order(x)) : NULL;
+    }
+    return fg->status == FG_OK ? oldest : NULL;
+}
+
+/* Calls the function, and returns its result; NULL for FG_NONE or after an error. */
+static fgi_tensor *call(const fg_step *step, const variant *v) {
+    fg_context *fg = step->context;
+    const size_t bytes = (v->count + 1) * sizeof(fg_tensor);
+    fg_tensor *in = fgi_object_new(fg, bytes);
+    if (!in)
+        return NULL;
+    const fg_scope scope = fg_scope_begin(fg);
+    for (size_t i = 0; i < v->count; i++)
+        in[i] = v->inputs[i] ? fgi_handle(fg, fgi_view(v->inputs[i])) : FG_NONE;
+    fg->in_step = true;
+    const fg_tensor made = step->function(in, step->user);
+    fg->in_step = false;
+    fgi_tensor *result =
+        fgi_given(made) ? fgi_view(fgi_argument(fg, "fg_step_run", "the function's result", made)) : NULL;
+    fg_scope_end(scope);
+    fgi_drop_gradients(fg);
+    fgi_object_free(fg, in, bytes);
+    return result;
+}
+
+/* The first run of a variant is not captured: it loads libraries, makes plans and fills the pool. */
+static fgi_tensor *run(const fg_step *step, variant *v) {
+    fg_context *fg = step->context;
+    if (!fg->device.backend->replay || !v->warm || fgi_is_watched(fg)) {
+        fgi_tensor *result = call(step, v);
+        v->warm = fg->status == FG_OK;
+        return result;
+    }
+    if (!v->capture) {
+        fgi_release(v->result);
+        fgi_capture_begin(fg);
+        v->result = call(step, v);
+        v->capture = fgi_capture_end(fg);
+    }
+    if (v->capture)
+        fgi_capture_replay(fg, v->capture);
+    return fgi_retain(v->result);
+}
+
+fg_tensor fg_step_run(fg_step *step, size_t count, const fg_tensor in[]) {
+    if (!step)
+        return fg_fail(fgi_context_of(count, in), FG_INVALID, "fg_step_run: the step is NULL");
+    fg_context *fg = step->context;
+    if (fg->in_step)
+        return fg_fail(fg, FG_INVALID, "fg_step_run: a step cannot run inside another");
+    if (count > 0 && !in)
+        return fg_fail(fg, FG_INVALID, "fg_step_run: the inputs are NULL");
+    for (size_t i = 0; i < count; i++)
+        if (fgi_given(in[i]))
+            fgi_argument(fg, "fg_step_run", "an input", in[i]);
+    variant *v = fg->status == FG_OK ? variant_for(step, count, in) : NULL;
+    if (!v)
+        return fgi_failed(fg);
+    v->last_run = ++step->runs;
+    for (size_t i = 0; i < count; i++)
+        fgi_copy(v->inputs[i], fgi_peek(in[i]));
+    fgi_drop_gradients(fg);
+    fgi_tensor *result = run(step, v);
+    if (!result)
+        return fg->status == FG_OK ? FG_NONE : fgi_failed(fg);
+    fgi_tensor *copy = fgi_clone(result, result->dtype, fgi_memory_order(result));
+    fgi_release(result);
+    return fgi_handle(fg, copy);
+}
