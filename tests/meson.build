@@ -18,3 +18,5 @@ test('tests', tests, timeout: 1200)
 
 executable('check-cases', check_cases_source, include_directories: test_includes, link_with: comparison,
            dependencies: fusegrad_dep, build_by_default: false)
+# The case table as a library, which the comparison with PyTorch loads.
+shared_library('cases', link_whole: case_table, dependencies: fusegrad_dep, build_by_default: false)

@@ -1,0 +1,153 @@
+"""Each op of the case table (cli/cases.h) in PyTorch."""
+
+import torch
+import torch.nn.functional as F
+
+from models import ncrelu
+
+
+class Case:
+    def __init__(self, text):
+        self.op, *words = text.split()
+        self.words = dict(word.partition("=")[::2] for word in words)
+
+    def has(self, flag):
+        return flag in self.words
+
+    def numbers(self, name, default=()):
+        return [int(n) for n in self.words[name].split(",") if n] if self.has(name) else list(default)
+
+    def pair(self, name, default):
+        return (self.numbers(name, default) * 2)[:2]
+
+    def real(self, name, default=0.0):
+        return float(self.words.get(name, default))
+
+    @property
+    def axis(self):
+        return self.numbers("axes")[0]
+
+    @property
+    def window(self):
+        return {name: self.pair(name, [default]) for name, default in (("stride", 1), ("padding", 0), ("dilation", 1))}
+
+    @property
+    def pool(self):
+        kernel = self.pair("kernel", [])
+        return kernel, self.pair("stride", kernel), self.pair("padding", [0])
+
+
+def im2col(c, x):
+    kernel, window = c.pair("kernel", []), c.window
+    reach = [d * (k - 1) + 1 for k, d in zip(kernel, window["dilation"], strict=True)]
+    out = [(x.shape[i - 2] + 2 * window["padding"][i] - reach[i]) // window["stride"][i] + 1 for i in (0, 1)]
+    return F.unfold(x, kernel, **window).reshape(*x.shape[:-2], *kernel, *out)
+
+
+def col2im(c, columns):
+    return F.fold(columns.flatten(-2).flatten(-4, -2), c.numbers("x")[-2:], c.pair("kernel", []), **c.window)
+
+
+def involution(c, x, kernels, bias):
+    groups = c.numbers("groups", [1])[0]
+    patches = im2col(c, x).flatten(2, 3).unflatten(1, (groups, -1))
+    y = (patches * kernels.unflatten(1, (groups, 1, -1))).sum(3).flatten(1, 2)
+    return y if bias is None else y + bias.view(-1, 1, 1)
+
+
+def dirac_weight(weight, alpha, beta, parts):
+    out, channels, *kernel = weight.shape
+    identity = torch.nn.init.dirac_(weight.new_empty(out, channels // parts, *kernel)).repeat(1, parts, 1, 1)
+    return alpha.view(-1, 1, 1, 1) * identity + beta.view(-1, 1, 1, 1) * F.normalize(weight, dim=(1, 2, 3))
+
+
+def affine_act(c, x, residual, norm):
+    mean, variance, weight, bias = (t if t is None else t.view(-1, *[1] * (x.dim() - 2)) for t in norm)
+    u = (x - mean) / (variance + c.real("p", 1e-5)).sqrt()
+    u = u if weight is None else u * weight + bias
+    u = u if residual is None else u + residual
+    return F.relu6(u) if c.has("relu6") else F.relu(u) if c.has("relu") else u
+
+
+def fresh_statistics(c, z):
+    return [z.new_full([z.shape[1]], value) if c.has("running") else None for value in (0.125, 0.25)]
+
+
+def moments(c, z):
+    variance, mean = torch.var_mean(z, [0, *range(2, z.dim())], correction=0)
+    if not c.has("running"):
+        return z, mean, variance
+    running = fresh_statistics(c, z)
+    F.batch_norm(z.detach(), *running, training=True, momentum=c.real("q", 0.1))
+    return z, mean, variance, *running, torch.tensor(8)
+
+
+def batch_norm(c, x, norm):
+    running = norm[:2] if c.has("eval") else fresh_statistics(c, x)
+    y = F.batch_norm(x, *running, *norm[2:], not c.has("eval"), c.real("q", 0.1), c.real("p", 1e-5))
+    return (y, None, None, *running) if c.has("running") else y
+
+
+def conv(c, x, weight, bias, norm):
+    x = affine_act(c, x, None, norm) if c.has("norm") else x
+    z = F.conv2d(x, weight, bias, groups=x.shape[1] // weight.shape[1], **c.window)
+    return moments(c, z) if c.has("measure") else z
+
+
+def dgmm(c, a, d):
+    return a * (d[:, None] if c.has("left") else d)
+
+
+def pad(c, x):
+    return F.pad(x.transpose(c.axis, -1), c.numbers("size"), value=c.real("p")).transpose(c.axis, -1)
+
+
+def call(c, inputs, our_output):
+    """The outputs, in the order of the table. Dropout takes its mask from ours."""
+    x, y, bias, *norm = inputs
+    p, axes, keep, size = c.real("p"), c.numbers("axes"), c.has("keep"), c.numbers("size")
+    special = {
+        "scale": lambda: x * p,
+        "add_scalar": lambda: x + p,
+        "pow": lambda: x**p,
+        "leaky_relu": lambda: F.leaky_relu(x, p),
+        "clamp": lambda: x.clamp(p, c.real("q")),
+        "hard_sigmoid": lambda: F.relu6(x + 3) / 6,  # F.hardsigmoid's gradient has 1/6 in f32, even for f64
+        "hard_swish": lambda: F.hardswish(x),
+        "ncrelu": lambda: ncrelu(x),
+        "dropout": lambda: x * (our_output != 0) / (1 - p),
+        "cast": lambda: x.clone(),
+        "sum_over": lambda: x.sum(axes, keep),
+        "mean_over": lambda: x.mean(axes, keep),
+        "max_over": lambda: x.amax(axes, keep),
+        "argmax": lambda: x.argmax(c.axis, keep),
+        "softmax": lambda: x.softmax(c.axis),
+        "log_softmax": lambda: x.log_softmax(c.axis),
+        "reshape": lambda: x.reshape(c.numbers("y")),
+        "transpose": lambda: x.transpose(*axes),
+        "permute": lambda: x.permute(axes),
+        "broadcast_to": lambda: x.broadcast_to(c.numbers("y")),
+        "slice": lambda: x.transpose(c.axis, 0)[slice(*size)].transpose(c.axis, 0),
+        "concat": lambda: torch.cat([x, y, x], c.axis),
+        "pad": lambda: pad(c, x),
+        "linear": lambda: F.linear(x, y, bias),
+        "dgmm": lambda: dgmm(c, x, y),
+        "cdgmm": lambda: torch.view_as_real(dgmm(c, torch.view_as_complex(x), torch.view_as_complex(y))),
+        "dirac_weight": lambda: dirac_weight(x, y, bias, *size),
+        "cross_entropy": lambda: F.cross_entropy(x, y.long(), label_smoothing=p),
+        "involution2d": lambda: involution(c, x, y, bias),
+        "im2col": lambda: im2col(c, x),
+        "col2im": lambda: col2im(c, x),
+        "max_pool2d": lambda: F.max_pool2d(x, *c.pool, c.pair("dilation", [1]), c.has("ceil")),
+        "avg_pool2d": lambda: F.avg_pool2d(x, *c.pool, c.has("ceil")),
+        "adaptive_avg_pool2d": lambda: F.adaptive_avg_pool2d(x, size),
+        "moments": lambda: moments(c, x),
+        "affine_act": lambda: affine_act(c, x, y, norm),
+        "batch_norm": lambda: batch_norm(c, x, norm),
+    } | dict.fromkeys(["conv2d", "conv2d_depthwise", "conv2d_fused"], lambda: conv(c, x, y, bias, norm))
+    if c.op in special:
+        outputs = special[c.op]()
+    else:
+        function = getattr(F, c.op, None) or getattr(torch, c.op)
+        outputs = function(x) if y is None else function(x, y)
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
