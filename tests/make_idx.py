@@ -12,8 +12,8 @@ SIDE, CLASSES = 28, 10
 def picture(label, noise):
     """Stripes, whose direction and period give the class."""
     period, upright = 2 + label // 2, label % 2
-    stripe = [160 * (i % period == 0) for i in range(SIDE)]
-    return bytes(stripe[x if upright else y] + noise.randrange(96) for y in range(SIDE) for x in range(SIDE))
+    places = [i % SIDE if upright else i // SIDE for i in range(SIDE * SIDE)]
+    return bytes(160 * (at % period == 0) + n % 96 for at, n in zip(places, noise.randbytes(SIDE * SIDE), strict=True))
 
 
 def write_set(folder, train=640, test=100):

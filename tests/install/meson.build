@@ -1,0 +1,13 @@
+# Programs as users write them, under the flags that users give.
+user_options = ['warning_level=2', 'werror=true']
+test_programs += executable('options-c11', 'options.c', dependencies: fusegrad_dep, override_options: user_options,
+                            build_by_default: false)
+if add_languages('cpp', native: false, required: false)
+  test_programs += executable('options-c++17', configure_file(input: 'options.c', output: 'options.cpp', copy: true),
+                              dependencies: fusegrad_dep, override_options: user_options + ['cpp_std=c++17'],
+                              build_by_default: false)
+endif
+if with_cuda
+  test_programs += custom_target('options-nvcc', input: 'options.c', output: 'options.cu.o', depfile: 'options.cu.d',
+                                 command: nvcc_command + ['-x', 'cu'] + nvcc_files)
+endif
