@@ -1,0 +1,6 @@
+# bench/run.py builds this when a row needs it.
+if openmp.found()
+  openblas = dependency('openblas', required: false)
+  executable('cpu-limits', 'cpu_limits.c', dependencies: [fusegrad_dep, openmp, openblas], build_by_default: false,
+             c_args: strict_args + ['-ffp-contract=fast'] + (openblas.found() ? ['-DWITH_OPENBLAS'] : []))
+endif

@@ -1,0 +1,70 @@
+"""Running the two sides: `fusegrad bench`, and the scripts of bench/peer."""
+
+import getpass
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+BENCH = Path(__file__).resolve().parent
+Line = dict[str, Any]
+
+
+class ProgramFailed(Exception):
+    pass
+
+
+def json_lines(command: list[str], env: dict[str, str] | None = None) -> list[Line]:
+    try:
+        done = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise ProgramFailed(error) from error
+    if done.returncode:
+        raise ProgramFailed(f"{' '.join(command)} ended with status {done.returncode}:\n{done.stderr[-2000:]}")
+    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+
+
+def peer_command(words: str) -> list[str]:
+    script, *arguments = words.split()
+    return [sys.executable, str(BENCH / "peer" / script), *arguments]
+
+
+@dataclass
+class Programs:
+    fusegrad: Path
+    device: str
+    rounds: int
+    data: Path
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def ours(self, words: str, env: dict[str, str] | None = None) -> list[Line]:
+        return json_lines([str(self.fusegrad), *words.split(), "--device", self.device, "--json"], env)
+
+    def peer(self, words: str, env: dict[str, str] | None = None) -> list[Line]:
+        lines = json_lines(peer_command(words), env)
+        self.versions["PyTorch"] = lines[0]["torch"]
+        return lines
+
+    def limits(self, what: str, env: dict[str, str] | None = None) -> list[Line]:
+        folder = self.fusegrad.parent
+        if (folder / "build.ninja").exists():
+            subprocess.run(["ninja", "-C", folder, "--quiet", "bench/cpu-limits"], stdout=sys.stderr, check=False)
+            folder /= "bench"
+        return json_lines([str(folder / "cpu-limits"), what], env)
+
+
+def warm_compile_cache(commands: list[str]) -> None:
+    """Runs these peer commands all at once, so that the timed runs find their kernels compiled."""
+    default = Path(tempfile.gettempdir()) / f"torchinductor_{getpass.getuser()}"
+    cache = Path(os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default)))
+    workers = max(2, 2 * len(os.sched_getaffinity(0)) // len(commands))
+    env = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(workers), "OMP_NUM_THREADS": "1"}
+    for process in [subprocess.Popen(peer_command(c), env=env, stdout=subprocess.DEVNULL) for c in commands]:
+        process.wait()
+    # What PyTorch chose by timing its kernels on a crowded device would be unfair to it.
+    for choice in cache.rglob("*.best_config"):
+        choice.unlink()
