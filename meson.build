@@ -30,3 +30,4 @@ fusegrad_command = executable('fusegrad', cli_sources, link_with: case_table,
                               build_by_default: false)
 subdir('examples')
 subdir('tests')
+subdir('bench')

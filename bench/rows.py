@@ -116,7 +116,9 @@ def gpu_ops(programs: Programs) -> Iterator[Figure]:
 def gpu_sizes(programs: Programs) -> Iterator[Figure]:
     sizes = [(256, 224), (100, 224), (256, 160), (256, 200)]
     steps = [our_step(programs, "mobilenet", n, f"--image-size {side} --precision bf16") for n, side in sizes]
-    usual, *others = (ms * 1e6 / (n * side**2) for ms, (n, side) in zip(step_times(programs, *steps), sizes, strict=True))
+    usual, *others = (
+        ms * 1e6 / (n * side**2) for ms, (n, side) in zip(step_times(programs, *steps), sizes, strict=True)
+    )
     for time, (n, side) in zip(others, sizes[1:], strict=True):
         what = f"mobilenet, batch {n}, {side} pixels"
         yield Figure(MORE, what, time, usual, "batch 256, 224 pixels", "ns a pixel", times_less=0.75)
@@ -150,13 +152,20 @@ CPU_STEPS = {
     "resnet18": (16, 1),
 }
 MANY_CORES = 16  # from here on a step need only be as fast as PyTorch's
-AVX2 = {"FG_CPU_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+AVX2 = {
+    "FG_CPU_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 def cpu_step(model: str, programs: Programs) -> Iterator[Figure]:
     batch, target = CPU_STEPS[model]
     what, size = f"{model}, batch {batch}, f32", f"--model {model} --batch {batch}"
-    ours, theirs = step_times(programs, our_step(programs, model, batch), partial(programs.peer, f"time_step.py {size}"))
+    ours, theirs = step_times(
+        programs, our_step(programs, model, batch), partial(programs.peer, f"time_step.py {size}")
+    )
     goal = target if len(os.sched_getaffinity(0)) < MANY_CORES else 1
     yield Figure(STEPS, what, ours, theirs, "PyTorch, eager", times_less=goal)
     peak, gflop = programs.limits("peak")[0]["peak_gflops"], programs.peer(f"time_cpu.py arithmetic {size}")[0]["gflop"]
@@ -176,14 +185,18 @@ def cpu_ops(programs: Programs) -> Iterator[Figure]:
 
     for ours, theirs in zip(*best_of(programs, "ms", partial(programs.ours, "bench --ops"), peer), strict=True):
         assert ours["op"] == theirs["op"]
-        yield Figure(OPS, f"{ours['op']}, f32", ours["ms"], theirs["ms"], "PyTorch", times_less=OP_TARGETS[ours["op"]][0])
+        yield Figure(
+            OPS, f"{ours['op']}, f32", ours["ms"], theirs["ms"], "PyTorch", times_less=OP_TARGETS[ours["op"]][0]
+        )
 
 
 def cpu_matmul(programs: Programs) -> Iterator[Figure]:
     """An older OpenBLAS does not know a newer processor, and then picks a slow kernel. So it is told."""
     flags = Path("/proc/cpuinfo").read_text().split()
     kernel = "SkylakeX" if "avx512f" in flags else "Haswell" if "avx2" in flags else None
-    rounds = [programs.limits("matmul", {"OPENBLAS_CORETYPE": kernel} if kernel else {}) for _ in range(programs.rounds)]
+    rounds = [
+        programs.limits("matmul", {"OPENBLAS_CORETYPE": kernel} if kernel else {}) for _ in range(programs.rounds)
+    ]
     for lines in zip(*rounds, strict=True):
         ours, theirs = (min(line[key] for line in lines) for key in ("ms", "openblas_ms"))
         name = f"OpenBLAS, {lines[0]['openblas_kernel']} kernel"
@@ -201,7 +214,9 @@ def cpu_threads(programs: Programs) -> Iterator[Figure]:
             finally:
                 busy.kill()
 
-    one, two, alone, crowded = step_times(programs, step("--threads 1"), step("--threads 2"), step(), beside_a_busy_process)
+    one, two, alone, crowded = step_times(
+        programs, step("--threads 1"), step("--threads 2"), step(), beside_a_busy_process
+    )
     yield Figure(MORE, "mobilenet-small on two threads", two, one, "one thread", times_less=1.8)
     yield Figure(MORE, "mobilenet-small beside a busy process", crowded, alone, "alone", at_most=2.5)
 
@@ -221,7 +236,9 @@ def cpu_scalars(programs: Programs) -> Iterator[Figure]:
 def cpu_memory(programs: Programs) -> Iterator[Figure]:
     small, large = best_steps(programs, our_step(programs, "mobilenet", 16), our_step(programs, "mobilenet", 160))
     theirs = programs.peer("time_step.py --model mobilenet --batch 16 --default-malloc")[0]["resident_mib"]
-    yield Figure(MORE, "mobilenet, batch 16: resident memory", small["resident_mib"], theirs, "PyTorch", "MiB", at_most=0.5)
+    yield Figure(
+        MORE, "mobilenet, batch 16: resident memory", small["resident_mib"], theirs, "PyTorch", "MiB", at_most=0.5
+    )
     for what, key, unit in ("a step", "ms_per_step", "ms"), ("resident memory", "resident_mib", "MiB"):
         yield Figure(MORE, f"mobilenet, batch 160: {what}", large[key], small[key], "batch 16", unit, at_most=11)
 

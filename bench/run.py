@@ -40,7 +40,9 @@ def store(machines: Machines, path: Path) -> None:
 def merge(machines: Machines, more: Machines) -> None:
     for name, machine in more.items():
         rows = machines.setdefault(name, {"device": machine["device"], "rows": {}})["rows"]
-        rows |= {key: row for key, row in machine["rows"].items() if key not in rows or row["time"] >= rows[key]["time"]}
+        rows |= {
+            key: row for key, row in machine["rows"].items() if key not in rows or row["time"] >= rows[key]["time"]
+        }
 
 
 def describe_machine(programs: Programs) -> str:

@@ -16,7 +16,12 @@ tests = executable('tests', test_sources, c_args: test_args, include_directories
                    dependencies: test_dependencies, override_options: ['optimization=1'], build_by_default: false)
 test('tests', tests, timeout: 1200)
 
-executable('check-cases', check_cases_source, include_directories: test_includes, link_with: comparison,
-           dependencies: fusegrad_dep, build_by_default: false)
-# The case table as a library, which the comparison with PyTorch loads.
-shared_library('cases', link_whole: case_table, dependencies: fusegrad_dep, build_by_default: false)
+test_programs = [
+  tests,
+  executable('check-cases', check_cases_source, include_directories: test_includes, link_with: comparison,
+             dependencies: fusegrad_dep, build_by_default: false),
+  # The case table, for the comparison with PyTorch to load
+  shared_library('cases', link_whole: case_table, dependencies: fusegrad_dep, build_by_default: false),
+]
+subdir('install')
+alias_target('test-programs', test_programs)

@@ -130,7 +130,9 @@ class Comparison(unittest.TestCase):
         self.assertEqual(got.shape, expected.shape, what)
         if expected.numel():
             allowed = share * max(expected.nan_to_num(0, 0, 0).abs().max().item(), least)
-            torch.testing.assert_close(got, expected, rtol=0, atol=allowed, equal_nan=True, msg=lambda m: f"{what}: {m}")
+            torch.testing.assert_close(
+                got, expected, rtol=0, atol=allowed, equal_nan=True, msg=lambda m: f"{what}: {m}"
+            )
 
 
 class Array(Structure):
@@ -171,7 +173,9 @@ def evaluate(context, text, dtype):
     assert cases.case_parse(text.encode(), case)
     data, results = CaseData(bits=53 if dtype == torch.float64 else 24), CaseResults()
     cases.case_evaluate(context, case, DTYPES[dtype], 0, ctypes.byref(data), ctypes.byref(results))
-    lists = [[a.tensor() for a in arrays] for arrays in (data.inputs, data.incoming, results.outputs, results.gradients)]
+    lists = [
+        [a.tensor() for a in arrays] for arrays in (data.inputs, data.incoming, results.outputs, results.gradients)
+    ]
     cases.case_free_data(ctypes.byref(data))
     cases.case_free_results(ctypes.byref(results))
     return lists

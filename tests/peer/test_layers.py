@@ -16,7 +16,9 @@ class Involution(nn.Module):
         super().__init__()
         self.stride = stride
         padding = dilation * (kernel // 2)
-        self.case = Case(f"involution2d kernel={kernel} stride={stride} padding={padding} dilation={dilation} groups={groups}")
+        self.case = Case(
+            f"involution2d kernel={kernel} stride={stride} padding={padding} dilation={dilation} groups={groups}"
+        )
         self.map = nn.Conv2d(c_in, c_out, 1, bias=bias == "all") if c_in != c_out else nn.Identity()
         self.reduce = nn.Conv2d(c_in, c_out // reduction, 1, bias=bias == "all")
         self.bn = nn.BatchNorm2d(c_out // reduction, momentum=0.3)

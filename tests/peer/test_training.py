@@ -138,7 +138,9 @@ class Command(Training):
         net = MODELS["mobilenet-small"][0](1, 10)
         save_file(net.state_dict(), self.folder / "start")
         _, saved = self.run_train("--load start --precision f64 --epochs 1 --batch 8 --no-shuffle")
-        self.assert_trains_alike(net, list(zip(x.split(8), y.split(8), strict=True)), {k: v.double() for k, v in saved.items()})
+        self.assert_trains_alike(
+            net, list(zip(x.split(8), y.split(8), strict=True)), {k: v.double() for k, v in saved.items()}
+        )
 
     def test_a_saved_file_loads_strictly_and_gives_the_same_accuracy(self):
         _, _, x, y = self.make_data(320)
