@@ -5,7 +5,7 @@ test_programs += executable('train', 'train.c', dependencies: fusegrad_dep, over
 test_programs += executable('options-c11', 'options.c', dependencies: fusegrad_dep, override_options: user_options,
                             build_by_default: false)
 if add_languages('cpp', native: false, required: false)
-  test_programs += executable('options-c++17', configure_file(input: 'options.c', output: 'options.cpp', copy: true),
+  test_programs += executable('options-c++17', import('fs').copyfile('options.c', 'options.cpp'),
                               dependencies: fusegrad_dep, override_options: user_options + ['cpp_std=c++17'],
                               build_by_default: false)
 endif

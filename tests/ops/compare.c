@@ -84,16 +84,14 @@ static void write_index(fg_shape shape, size_t flat, char text[128]) {
         snprintf(text + strlen(text), 128 - strlen(text), "%s%zu", axis ? "," : "", index[axis]);
 }
 
-/* The error is measured against the tensor's largest value. In a tensor of a few elements all can have cancelled
- * by chance, and then the largest value of any result (`neighbours`) says more about the size of the terms. */
+/* The error is measured against the tensor's largest value, or `least` if that is larger. */
 static void compare_array(const job *j, const char *name, const case_array *got, const case_array *expected,
-                          double neighbours, double tolerance) {
+                          double least, double tolerance) {
     if (!got->values != !expected->values || got->shape.rank != expected->shape.rank ||
         memcmp(got->shape.dims, expected->shape.dims, (size_t)got->shape.rank * sizeof(int64_t)) != 0) {
         fail(j, "%s is missing or has another shape", name);
         return;
     }
-    const double least = expected->count >= 16 ? 1e-3 : fmax(neighbours, 1) * (j->type->bits == 8 ? 1 : 0.01);
     const double allowed = tolerance * fmax(largest_of(expected, 1), least);
     size_t wrong = 0, first = 0, last = 0;
     double worst = 0;
@@ -119,16 +117,24 @@ static void compare_array(const job *j, const char *name, const case_array *got,
     pthread_mutex_unlock(&j->run->lock);
 }
 
+/* In a tensor of a few elements all can have cancelled by chance, and so can any mean. Such a one is measured against
+ * the size of its terms: the largest of the case's results, or that of a sum over the whole output. */
 static void compare_results(const job *j, const case_results *got, const case_results *expected, double tolerance) {
     static const char *const outputs[] = {"output", "mean", "variance", "running mean", "running variance", "batches"};
-    const double largest_output = largest_of(expected->out, 3);
-    const double largest_gradient = largest_of(expected->gradients, CASE_INPUTS);
-    for (int i = 0; i < CASE_OUTPUTS; i++)
-        compare_array(j, outputs[i], &got->out[i], &expected->out[i], largest_output, i == 5 ? 0 : tolerance);
+    const double share = j->type->bits == 8 ? 1 : 0.01, tiny = 1e-3;
+    const double output_terms = share * fmax(largest_of(expected->out, 1), 1);
+    const double gradient_terms = share * fmax(largest_of(expected->gradients, CASE_INPUTS), 1);
+    for (int i = 0; i < CASE_OUTPUTS; i++) {
+        const double least = expected->out[i].count < 16 ? output_terms : i == 1 ? output_terms / 4 : tiny;
+        compare_array(j, outputs[i], &got->out[i], &expected->out[i], least, i == 5 ? 0 : tolerance);
+    }
     for (int place = 0; place < CASE_INPUTS; place++) {
+        const case_array *gradient = &expected->gradients[place];
+        const double sum = share * sqrt((double)expected->out[0].count / fmax((double)gradient->count, 1));
         char name[32];
         snprintf(name, sizeof name, "d(%s)", case_input_name(place));
-        compare_array(j, name, &got->gradients[place], &expected->gradients[place], largest_gradient, tolerance);
+        compare_array(j, name, &got->gradients[place], gradient,
+                      gradient->count < 16 ? fmax(gradient_terms, sum) : tiny, tolerance);
     }
 }
 
