@@ -66,7 +66,7 @@ fg_tensor case_lay_out(fg_tensor x, char layout) {
     case 'r': return x;
     case 't': return transposed(x, shape);
     case 's': return sliced(x, shape);
-    case 'o': return off_alignment(x, shape);
+    case 'o': return fg_dtype_of(x) == FG_I64 ? sliced(x, shape) : off_alignment(x, shape);
     case 'b': return fg_broadcast_to(fg_slice(x, 0, 0, 1, 1), shape);
     default: return shape.rank == 4 ? assigned(fg_empty(x.context, fg_dtype_of(x), shape, FG_CHANNELS_LAST), x) : x;
     }
