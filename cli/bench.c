@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 #include <time.h>
 
-enum { MODEL_ROUNDS = 7, INFERENCE_ROUNDS = 31, MAX_ROUNDS = 31, SCALAR_OPS = 2000 };
+enum { MODEL_ROUNDS = 7, INFERENCE_ROUNDS = 31, MAX_ROUNDS = 31, PROFILED_STEPS = 3, SCALAR_OPS = 2000 };
 
 void bench_run_step(const bench *b) {
     const fg_scope scope = fg_scope_begin(b->fg);
@@ -45,7 +45,7 @@ void bench_end_line(const bench *b, cli_json *line) {
 typedef struct {
     const fg_model_info *info;
     int batch, image_size;
-    bool inference;
+    bool inference, profile;
     fg_module *net;
     fg_optimizer *optimizer;
 } model_run;
@@ -109,6 +109,58 @@ static void bench_model(bench *b, model_run *run, double program_start) {
     bench_end_line(b, &line);
 }
 
+/* ---- Where a step's time goes ---- */
+
+typedef struct {
+    size_t count;
+    double seconds;
+    struct {
+        char op[48];
+        fg_profile_row row;
+    } entries[256];
+} profile;
+
+static void keep_row(const fg_profile_row *row, void *user) {
+    profile *p = user;
+    p->seconds += row->seconds;
+    if (p->count < sizeof p->entries / sizeof *p->entries) {
+        snprintf(p->entries[p->count].op, sizeof p->entries->op, "%s", row->op);
+        p->entries[p->count++].row = *row;
+    }
+}
+
+static void profile_steps(const bench *b) {
+    profile p = {0};
+    fg_profile_begin(b->fg);
+    for (int step = 0; step < PROFILED_STEPS; step++)
+        bench_run_step(b);
+    if (fg_profile_end(b->fg, keep_row, &p) != FG_OK)
+        return;
+    if (!b->json)
+        printf("\n%-24s %-9s %6s %10s %10s %8s %7s\n", "op", "pass", "calls", "ms", "MB", "GB/s", "share");
+    for (size_t i = 0; i < p.count; i++) {
+        const fg_profile_row *row = &p.entries[i].row;
+        const char *pass = row->backward ? "backward" : "forward";
+        const double ms = row->seconds * 1e3 / PROFILED_STEPS, bytes = (double)row->bytes / PROFILED_STEPS;
+        if (!b->json) {
+            printf("%-24s %-9s %6lld %10.3f %10.1f %8.1f %6.1f%%\n", p.entries[i].op, pass,
+                   (long long)(row->calls / PROFILED_STEPS), ms, bytes / 1e6, bytes / 1e6 / ms,
+                   100 * row->seconds / p.seconds);
+            continue;
+        }
+        cli_json line = {0};
+        cli_json_text(&line, "op", p.entries[i].op);
+        cli_json_text(&line, "pass", pass);
+        cli_json_integer(&line, "calls", row->calls / PROFILED_STEPS);
+        cli_json_number(&line, "ms", ms);
+        cli_json_integer(&line, "bytes", (int64_t)bytes);
+        cli_json_number(&line, "share", row->seconds / p.seconds);
+        cli_json_end(&line);
+    }
+    if (!b->json)
+        printf("%-41s %10.3f\n", "a step, op by op", p.seconds * 1e3 / PROFILED_STEPS);
+}
+
 /* ---- A tiny graph: what the engine itself costs ---- */
 
 static fg_tensor scalar_chain(const fg_tensor in[], void *user) {
@@ -151,6 +203,7 @@ int cli_bench(cli_call *call) {
         {"--batch", "N", CLI_COUNT, &run.batch, "images a step"},
         {"--image-size", "N", CLI_COUNT, &run.image_size, "pixels a side (default: the model's own)"},
         {"--inference", NULL, CLI_FLAG, &run.inference, "time only its forward pass, in evaluation mode"},
+        {"--profile", NULL, CLI_FLAG, &run.profile, "then list a step's time, bytes and share by op"},
         {"--ops", NULL, CLI_FLAG, &ops, "time the fused ops (or those named), forward plus backward"},
         {"--cliffs", NULL, CLI_FLAG, &cliffs,
          "time unusual convolutions (or those named) beside the nearest usual one"},
@@ -163,8 +216,8 @@ int cli_bench(cli_call *call) {
         cli_wrong_usage(call, "give one of --model, --ops, --cliffs and --scalars");
     if (model && !run.batch)
         cli_wrong_usage(call, "--model needs --batch");
-    if (!model && (run.batch || run.image_size || run.inference))
-        cli_wrong_usage(call, "--batch, --image-size and --inference need --model");
+    if (!model && (run.batch || run.image_size || run.inference || run.profile))
+        cli_wrong_usage(call, "--batch, --image-size, --inference and --profile need --model");
     if (ops || cliffs)
         bench_check_op_names(call, cliffs);
     else if (call->count)
@@ -183,5 +236,7 @@ int cli_bench(cli_call *call) {
         bench_cliffs(&b, call);
     else
         bench_scalars(&b);
+    if (run.profile)
+        profile_steps(&b);
     return cli_close(b.fg);
 }

@@ -186,7 +186,7 @@ static fg_tensor as_one_function(const fg_tensor present[], void *user) {
     return fg_concat(3, (fg_tensor[]){fg_reshape(out[0], FG_SHAPE(-1)), out[1], out[2]}, 0);
 }
 
-fg_status case_gradcheck(fg_context *fg, const op_case *c, int order) {
+fg_status case_gradcheck(fg_context *fg, const op_case *c, fg_gradcheck_options options) {
     op_case dense = *c; /* broadcast values would put ties, which are kinks, into a maximum */
     memset(dense.layouts, 0, sizeof dense.layouts);
     case_data data = {.bits = 53};
@@ -198,8 +198,9 @@ fg_status case_gradcheck(fg_context *fg, const op_case *c, int order) {
     for (int place = 0; place < CASE_INPUTS; place++)
         if (c->in[place].values != CASE_ABSENT)
             in[count++] = in[place];
+    options.user = &dense;
     if (is_recorded(out[0]) && fg_numel(out[0]) > 0)
-        fg_gradcheck(as_one_function, count, in, FG_GRADCHECK(.user = &dense, .order = order));
+        fg_gradcheck(as_one_function, count, in, &options);
     fg_scope_end(scope);
     case_free_data(&data);
     return fg_error(fg);

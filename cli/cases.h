@@ -121,6 +121,6 @@ void case_free_data(case_data *data);
 void case_free_results(case_results *results);
 
 /* FG_OK, too, for a case that has no gradient. */
-fg_status case_gradcheck(fg_context *fg, const op_case *c, int order);
+fg_status case_gradcheck(fg_context *fg, const op_case *c, fg_gradcheck_options options);
 
 #endif

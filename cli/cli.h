@@ -95,5 +95,6 @@ void cli_json_end(cli_json *line);
 /* ---- The commands ---- */
 
 int cli_bench(cli_call *call);
+int cli_gradcheck(cli_call *call);
 
 #endif

@@ -5,6 +5,7 @@
 
 static const cli_command commands[] = {
     {"bench", "[OP...]", "Time a training step of a model, or single ops", cli_bench},
+    {"gradcheck", "[OP...]", "Check the gradients of the built-in ops", cli_gradcheck},
     {0},
 };
 

@@ -1,7 +1,7 @@
 # The top level builds these, so that the program lies beside the library.
 cli_sources = files('context.c', 'main.c', 'options.c', 'output.c')
 
-cli_sources += files('bench.c', 'bench_ops.c')
+cli_sources += files('bench.c', 'bench_ops.c', 'gradcheck.c')
 
 # The tests share the case table.
 case_table = static_library('cases', 'cases.c', 'cases_ops.c', 'cases_parse.c', 'cases_random.c', 'cases_table.c',

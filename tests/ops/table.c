@@ -40,7 +40,7 @@ static void check_gradients(const char *device, case_set set, size_t count, int 
     for (size_t i = 0; i < count && case_at(set, i, text); i++) {
         op_case c;
         cr_assert(case_parse(text, &c), "cannot parse '%s'", text);
-        if (case_gradcheck(fg, &c, order) != FG_OK)
+        if (case_gradcheck(fg, &c, *FG_GRADCHECK(.order = order, .fast = fg_is_cuda(fg))) != FG_OK)
             cr_expect_fail("order %d '%s': %s", order, text, fg_error_message(fg));
         fg_clear_error(fg);
     }
@@ -55,6 +55,10 @@ Test(gradients, of_the_fixed_rows_to_second_order) {
 }
 Test(gradients, of_random_rows) {
     check_gradients("cpu", CASES_RANDOM, 250, 1);
+}
+
+Test(cuda, gradients_to_second_order) {
+    check_gradients("cuda", CASES_SMALL, SIZE_MAX, 2);
 }
 
 static void expect_agreement(comparison what) {
