@@ -26,8 +26,7 @@ fusegrad_dep = declare_dependency(link_with: libfusegrad, include_directories: p
 
 subdir('cli')
 fusegrad_command = executable('fusegrad', cli_sources, link_with: case_table,
-                              c_args: strict_args, dependencies: fusegrad_dep,
-                              build_by_default: false)
+                              c_args: strict_args, dependencies: fusegrad_dep)
 subdir('examples')
 subdir('tests')
 subdir('bench')

@@ -94,6 +94,9 @@ void cli_json_end(cli_json *line);
 
 /* ---- The commands ---- */
 
+int cli_train(cli_call *call);
+int cli_eval(cli_call *call);
+int cli_predict(cli_call *call);
 int cli_bench(cli_call *call);
 int cli_gradcheck(cli_call *call);
 

@@ -1,9 +1,12 @@
 /* From the options that all commands share to a context. */
 #include "cli.h"
 #include <string.h>
+#include <unistd.h>
 
 static void print_error(fg_status status, const char *message, void *user) {
     (void)status, (void)user;
+    if (isatty(STDERR_FILENO))
+        fputs("\x1b[K", stderr); /* erases a progress bar */
     cli_say("fusegrad: %s", message);
 }
 

@@ -4,6 +4,9 @@
 #include <string.h>
 
 static const cli_command commands[] = {
+    {"train", NULL, "Train a model, from scratch or from pretrained weights", cli_train},
+    {"eval", NULL, "Measure saved weights on held-out data, class by class", cli_eval},
+    {"predict", "IMAGE... | BATCH.npy", "Classify photos, or preprocessed images in an array", cli_predict},
     {"bench", "[OP...]", "Time a training step of a model, or single ops", cli_bench},
     {"gradcheck", "[OP...]", "Check the gradients of the built-in ops", cli_gradcheck},
     {0},
@@ -37,6 +40,7 @@ static int run(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+    signal(SIGXFSZ, SIG_IGN); /* a limit on file size is then an error like a full disk */
     const int status = run(argc, argv);
     if (fflush(stdout) == 0 && !ferror(stdout))
         return status;

@@ -1,7 +1,10 @@
 # Each is a whole program. One that needs a GPU exits with 77 where there is none.
 foreach name : [
   'custom_op',
+  'finetune',
   'hadamard_nvrtc',
+  'train_diracnet',
+  'train_mobilenet',
 ]
   executable(name, name + '.c', c_args: strict_args, dependencies: fusegrad_dep)
 endforeach

@@ -3,7 +3,9 @@
 #define FUSEGRAD_H
 
 #include "fusegrad/autograd.h"
+#include "fusegrad/checkpoint.h"
 #include "fusegrad/context.h"
+#include "fusegrad/data.h"
 #include "fusegrad/gradcheck.h"
 #include "fusegrad/inspect.h"
 #include "fusegrad/kernel.h"
@@ -15,6 +17,7 @@
 #include "fusegrad/optimizer.h"
 #include "fusegrad/step.h"
 #include "fusegrad/tensor.h"
+#include "fusegrad/train.h"
 #include "fusegrad/window.h"
 
 #endif

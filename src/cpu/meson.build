@@ -2,6 +2,7 @@ openmp = dependency('openmp', required: get_option('openmp'))
 dependencies += openmp
 sources += files(
   'backend.c',
+  'batch.c',
   'copy.c',
   'cross_entropy.c',
   'dirac.c',

@@ -57,11 +57,13 @@ nvcc_files = ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
 sources += files(
   'backend.c',
   'blas.c',
+  'feed.c',
   'nvrtc.c',
   'runtime.c',
   'unwritten.c',
 )
 kernels = [
+  'batch',
   'copy',
   'cross_entropy',
   'dgmm',

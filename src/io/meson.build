@@ -1,0 +1,35 @@
+foreach name : ['zlib', 'jansson', 'libjpeg', 'libpng', 'libzip']
+  optional = dependency(name, required: get_option(name))
+  # Only libjpeg-turbo can decode a part of a picture.
+  found = optional.found() and (name != 'libjpeg' or cc.has_function('jpeg_crop_scanline', dependencies: optional))
+  assert(found or not get_option(name).enabled(), 'the option libjpeg needs libjpeg-turbo')
+  config.set10('FGI_WITH_' + name.to_upper(), found)
+  if found
+    dependencies += optional
+  endif
+endforeach
+dependencies += dependency('threads')
+
+sources += files(
+  'arena.c',
+  'array.c',
+  'arrays.c',
+  'checkpoint.c',
+  'cifar.c',
+  'class_names.c',
+  'dataset.c',
+  'file.c',
+  'folders.c',
+  'idx.c',
+  'jpeg.c',
+  'loader.c',
+  'npy.c',
+  'npz.c',
+  'output.c',
+  'photo.c',
+  'png.c',
+  'preprocessing.c',
+  'resample.c',
+  'workers.c',
+)
+sources += config.get('FGI_WITH_JANSSON') == 1 ? files('description.c', 'safetensors.c') : files('no_jansson.c')

@@ -1,1 +1,1 @@
-sources += files('diracnet.c', 'mobilenet.c', 'models.c', 'residual.c')
+sources += files('diracnet.c', 'mobilenet.c', 'models.c', 'pretrained.c', 'residual.c')

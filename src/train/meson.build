@@ -1,1 +1,1 @@
-sources += files('step.c')
+sources += files('evaluate.c', 'recipe.c', 'report.c', 'state.c', 'step.c', 'train.c')

@@ -1,0 +1,189 @@
+/* fusegrad predict */
+#include "inputs.h"
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    cli_inputs in;
+    int top;
+    const char *logits_path;
+    fg_module *net;
+    const char *const *names;
+    const char *const *photos; /* NULL for an array, which is */
+    const char *array_path;
+    int64_t done;
+    fg_tensor logits; /* of all images, for --logits */
+} prediction;
+
+/* A class is its name, or if it has none its number. */
+static void put_json_class(const prediction *run, cli_json *line, int index, double probability) {
+    if (run->names)
+        cli_json_text(line, "class", run->names[index]);
+    else
+        cli_json_integer(line, "class", index);
+    cli_json_integer(line, "index", index);
+    cli_json_number(line, "probability", probability);
+}
+
+/* Finds the likeliest class, and marks it as used. */
+static int take_best(double *probabilities, int classes, double *probability) {
+    int best = 0;
+    for (int k = 1; k < classes; k++)
+        best = probabilities[k] > probabilities[best] ? k : best;
+    *probability = probabilities[best];
+    probabilities[best] = -1;
+    return best;
+}
+
+static void print_json(const prediction *run, double *probabilities) {
+    cli_json line = {0};
+    double probability;
+    cli_json_text(&line, "file", run->photos ? run->photos[run->done] : run->array_path);
+    if (!run->photos)
+        cli_json_integer(&line, "row", run->done);
+    const int best = take_best(probabilities, run->in.classes, &probability);
+    put_json_class(run, &line, best, probability);
+    if (run->top) {
+        probabilities[best] = probability;
+        cli_json_open(&line, "top", '[');
+        for (int rank = 0; rank < run->top; rank++) {
+            const int index = take_best(probabilities, run->in.classes, &probability);
+            cli_json_open(&line, NULL, '{');
+            put_json_class(run, &line, index, probability);
+            cli_json_close(&line, '}');
+        }
+        cli_json_close(&line, ']');
+    }
+    cli_json_end(&line);
+}
+
+static void print_text(const prediction *run, double *probabilities) {
+    cli_put_text(run->photos ? run->photos[run->done] : run->array_path, stdout);
+    if (!run->photos)
+        printf("[%" PRId64 "]", run->done);
+    for (int rank = 0; rank == 0 || rank < run->top; rank++) {
+        double probability;
+        const int index = take_best(probabilities, run->in.classes, &probability);
+        putchar('\t');
+        if (run->names)
+            cli_put_text(run->names[index], stdout);
+        else
+            printf("class %d", index);
+        printf("\t%.1f%%", 100 * probability);
+    }
+    putchar('\n');
+}
+
+static void classify(prediction *run, fg_tensor images) {
+    fg_context *fg = run->in.fg;
+    const fg_scope scope = fg_scope_begin(fg);
+    const fg_tensor logits = fg_cast(fg_forward(run->net, images), fg_default_dtype(fg));
+    const int64_t count = fg_shape_of(logits).dims[0], classes = run->in.classes;
+    if (run->logits_path)
+        fg_assign(fg_slice(run->logits, 0, run->done, run->done + count, 1), logits);
+    const size_t bytes = (size_t)(count * classes) * sizeof(double);
+    double *probabilities = fg_error(fg) ? NULL : malloc(bytes);
+    if (!probabilities)
+        fg_fail(fg, FG_NO_MEMORY, "no memory for a batch's results");
+    else if (fg_read(fg_softmax(logits, 1), FG_F64, probabilities, bytes) == FG_OK)
+        for (int64_t i = 0; i < count; i++, run->done++)
+            (run->in.common.json ? print_json : print_text)(run, probabilities + i * classes);
+    free(probabilities);
+    fg_scope_end(scope);
+}
+
+static void make_room(prediction *run, int64_t images) {
+    if (run->logits_path)
+        run->logits = fg_full(run->in.fg, fg_default_dtype(run->in.fg), FG_SHAPE(images, run->in.classes), 0);
+}
+
+static void classify_array(prediction *run) {
+    fg_context *fg = run->in.fg;
+    const fg_tensor images = fg_load_npy(fg, run->array_path);
+    const fg_shape shape = fg_shape_of(images);
+    if (shape.rank != 4 || shape.dims[1] != run->in.channels || fg_dtype_of(images) > FG_F16)
+        fg_fail(fg, FG_INVALID, "%s must hold preprocessed images: floats of shape [N,%d,H,W]", run->array_path,
+                run->in.channels);
+    make_room(run, shape.dims[0]);
+    while (!fg_error(fg) && run->done < shape.dims[0]) {
+        const fg_scope scope = fg_scope_begin(fg);
+        classify(run, fg_cast(fg_slice(images, 0, run->done, run->done + run->in.batch, 1), fg_default_dtype(fg)));
+        fg_scope_end(scope);
+    }
+}
+
+/* A few photos say nothing of how the training set was normalised, so they never supply a default. */
+static void choose_preprocessing(const cli_inputs *in, fg_dataset *photos) {
+    const fg_preprocessing *saved = fg_checkpoint_describe(in->weights)->preprocessing;
+    const int size = in->model->image_size;
+    fg_dataset_set_preprocessing(photos, FG_PREPROCESSING(.height = size, .width = size));
+    if (in->data) {
+        fg_dataset *train = cli_open_data(in, FG_DATASET());
+        cli_preprocess_as_weights(in, train);
+        cli_preprocess_as_given(in, train);
+        fg_dataset_set_preprocessing(photos, fg_dataset_preprocessing(train));
+        fg_dataset_free(train);
+    } else if ((isnan(in->mean[0]) && !(saved && saved->mean)) || (isnan(in->std[0]) && !(saved && saved->std))) {
+        fg_fail(in->fg, FG_INVALID,
+                "%s does not say how its images were normalised: put its config.json beside it, name its training set "
+                "with --data, or give --mean and --std (for ImageNet 0.485,0.456,0.406 and 0.229,0.224,0.225)",
+                in->load);
+    }
+    cli_preprocess_as_weights(in, photos);
+    cli_preprocess_as_given(in, photos);
+}
+
+static void classify_photos(prediction *run, const cli_call *call) {
+    const cli_inputs *in = &run->in;
+    fg_dataset *photos = fg_dataset_from_photos(in->fg, (size_t)call->count, (const char *const *)call->words,
+                                                FG_DATASET(.skip_bad = in->skip_bad));
+    cli_say_notes(photos);
+    choose_preprocessing(in, photos);
+    run->photos = fg_dataset_describe(photos)->photos;
+    make_room(run, fg_dataset_describe(photos)->count);
+    fg_loader *loader = fg_loader_new(photos, FG_LOADER(.batch = in->batch, .workers = in->workers));
+    for (fg_tensor images, labels; fg_loader_next(loader, &images, &labels);)
+        classify(run, images);
+}
+
+int cli_predict(cli_call *call) {
+    prediction run = {.in = CLI_INPUTS};
+    cli_inputs *in = &run.in;
+    in->batch = 32;
+    const cli_option options[] = {
+        {"--load", "FILE", CLI_TEXT, &in->load, "the weights"},
+        {"--top", "K", CLI_COUNT, &run.top, "give the K likeliest classes"},
+        {"--logits", "OUT.npy", CLI_TEXT, &run.logits_path, "also save the network's outputs, a row an image"},
+        {"--model", "NAME", CLI_TEXT, &in->model_name, "(default: known from the weights)"},
+        {"--data", "PATH", CLI_TEXT, &in->data, "the training set, for weights that name no preprocessing"},
+        {"--batch", "N", CLI_COUNT, &in->batch, "images at a time (default 32)"},
+        CLI_INPUT_OPTIONS(in),
+        {0},
+    };
+    cli_parse(call, options);
+    if (!in->load || call->count == 0)
+        cli_wrong_usage(call, "it needs %s", in->load ? "images, or one .npy file" : "--load FILE");
+    for (int i = 0; i < call->count; i++) {
+        const char *dot = strrchr(call->words[i], '.');
+        run.array_path = dot && strcasecmp(dot, ".npy") == 0 ? call->words[i] : run.array_path;
+    }
+    if (run.array_path && call->count > 1)
+        cli_wrong_usage(call, "it takes images, or one .npy file alone");
+
+    cli_open_inputs(call, in);
+    run.net = fg_model_load(in->weights, in->model, 0);
+    run.names = cli_loaded_class_names(in);
+    run.top = run.top < in->classes ? run.top : in->classes;
+    if (fg_error(in->fg))
+        return cli_close(in->fg);
+    fg_set_training(run.net, false);
+    fg_set_recording(in->fg, false);
+    if (run.array_path)
+        classify_array(&run);
+    else
+        classify_photos(&run, call);
+    if (run.logits_path)
+        fg_save_npy(run.logits, run.logits_path);
+    return cli_close(in->fg);
+}

@@ -1,0 +1,121 @@
+/* Data sets of labelled images, and loaders that make batches of them. docs/data.md gives layouts and limits.
+ * No scope owns these; they last until their free call or fg_close.
+ * A failed constructor returns NULL, and every call accepts that. */
+#ifndef FUSEGRAD_DATA_H
+#define FUSEGRAD_DATA_H
+
+#include "tensor.h"
+
+FG_BEGIN_DECLS
+
+typedef struct fg_dataset fg_dataset;
+typedef struct fg_loader fg_loader;
+
+/* ---- Data sets ---- */
+
+typedef struct {
+    size_t size;
+    const char *split; /* "train" (default) or "test", which is the held-out part by whatever name */
+    /* If the data has no held-out part, this share of each class becomes one, drawn by the seed. Default: none. */
+    double val_split;
+    uint64_t seed;
+    bool whole_if_unsplit; /* with no held-out part and no val_split, "test" is all the data, not an error */
+    /* Ends with NULL. Names numbered classes, and numbers class folders. Default: the data's own, sorted. */
+    const char *const *class_names;
+    bool skip_bad; /* leave out photos that cannot be read; this decodes each one as the set opens */
+    char end_;
+} fg_dataset_options;
+#define FG_DATASET(...) FG_OPTIONS(fg_dataset_options, __VA_ARGS__)
+
+/* Finds the format: IDX, binary CIFAR, .npz, .npy, or folders of JPEG and PNG photos. */
+fg_dataset *fg_dataset_open(fg_context *fg, const char *path, const fg_dataset_options *options);
+
+/* The next three are not split. Their shape is [N,C,H,W], laid out as `layout` says, and there are N labels.
+ * Pixels are FG_U8, or FG_F32 on a scale of 0 to 1. Arrays are copied. */
+fg_dataset *fg_dataset_from_arrays(fg_context *fg, fg_dtype dtype, fg_shape shape, fg_layout layout, const void *pixels,
+                                   size_t bytes, const int64_t labels[], const fg_dataset_options *options);
+/* Writes one image as H,W,C, or returns false. Several threads call it at once, so it must not use the context. */
+typedef bool (*fg_image_reader)(int64_t index, void *pixels, void *user);
+fg_dataset *fg_dataset_from_callback(fg_context *fg, fg_dtype dtype, fg_shape shape, fg_image_reader read, void *user,
+                                     const int64_t labels[], const fg_dataset_options *options);
+/* Photos to classify; every label is -100. */
+fg_dataset *fg_dataset_from_photos(fg_context *fg, size_t count, const char *const paths[],
+                                   const fg_dataset_options *options);
+
+void fg_dataset_free(fg_dataset *dataset); /* its loaders go on working */
+
+/* The data set owns this, so a later release can add fields at the end. */
+typedef struct {
+    int64_t count;
+    const int64_t *labels;
+    int classes;
+    const char *const *class_names; /* NULL if the classes are only numbered */
+    int channels, height, width;    /* of photos: 3 unless all are grey, and the median shorter side for both */
+    const char *const *photos;      /* their paths; NULL for other data */
+    int64_t skipped;                /* photos that skip_bad left out */
+    bool has_held_out;              /* the data has such a part, */
+    bool split_by_seed;             /* which val_split made */
+    uint64_t fingerprint;           /* of the labels, and of the pixels or the photos' names and sizes */
+    const char *const *notes;       /* lines to tell the user, such as what was left out; ends with NULL */
+} fg_dataset_info;
+const fg_dataset_info *fg_dataset_describe(const fg_dataset *dataset);
+
+/* Reads class names, one a line. The list ends with NULL, and lasts until fg_close. */
+const char *const *fg_read_class_names(fg_context *fg, const char *path);
+
+/* ---- Preprocessing: how pixels become a network's input ---- */
+
+enum { FG_MAX_CHANNELS = 16 };
+typedef enum { FG_DEFAULT_FILTER, FG_BILINEAR, FG_BICUBIC } fg_filter;
+
+/* An image is resized, with antialiasing, until it just covers height / crop_fraction by width / crop_fraction.
+ * Its centre is cut out, divided by 255, and becomes (x - mean) / std. Defaults come from the training split. */
+typedef struct {
+    size_t size;
+    int channels;             /* grey is repeated, and RGB becomes grey, to fit */
+    int height, width;        /* default: the images' own, and for photos at most 224 */
+    double crop_fraction;     /* default 0.875 for photos, else 1 */
+    fg_filter filter;         /* default FG_BILINEAR */
+    const double *mean, *std; /* one a channel */
+    char end_;
+} fg_preprocessing;
+#define FG_PREPROCESSING(...) FG_OPTIONS(fg_preprocessing, __VA_ARGS__)
+
+/* Changes the fields that are given and keeps the rest, for loaders made from now on. */
+fg_status fg_dataset_set_preprocessing(fg_dataset *dataset, const fg_preprocessing *preprocessing);
+/* With every default filled in; it lasts until the next change. NULL on failure. */
+const fg_preprocessing *fg_dataset_preprocessing(fg_dataset *dataset);
+
+/* ---- Loaders ---- */
+
+typedef enum {
+    FG_NO_AUGMENT,
+    FG_FLIP_SHIFT, /* mirror half of the images, and move each by up to 2 pixels each way, over black */
+    FG_CROP_FLIP,  /* resize a random part with sides from 3:4 to 4:3, and mirror half */
+} fg_augment;
+
+/* A batch is a function of the context's seed, the epoch and its place in the epoch. */
+typedef struct {
+    size_t size;
+    int batch; /* default 128 */
+    bool shuffle;
+    fg_augment augment;
+    double min_crop_area; /* the least share of an image that FG_CROP_FLIP keeps; default 0.08 */
+    int min_batch;        /* a last batch with fewer images is dropped */
+    int workers;          /* threads that decode and resize ahead of the step; default: the context's count */
+    char end_;
+} fg_loader_options;
+#define FG_LOADER(...) FG_OPTIONS(fg_loader_options, __VA_ARGS__)
+
+fg_loader *fg_loader_new(fg_dataset *dataset, const fg_loader_options *options);
+/* Images are [N,C,H,W], divided by 255 and normalised by the training split; labels are [N] of FG_I64.
+ * False on any error, and once at the end of an epoch: the call after that begins the next epoch.
+ * The two handles last until the next call. */
+bool fg_loader_next(fg_loader *loader, fg_tensor *images, fg_tensor *labels);
+int64_t fg_loader_length(const fg_loader *loader); /* the batches in an epoch */
+/* The next batch will be this one, both counted from 0. */
+fg_status fg_loader_seek(fg_loader *loader, int64_t epoch, int64_t batch);
+void fg_loader_free(fg_loader *loader);
+
+FG_END_DECLS
+#endif

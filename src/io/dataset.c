@@ -1,0 +1,287 @@
+/* Making a data set: finding its format, splitting it, and naming its classes. */
+#include "dataset.h"
+#include "kernels/random.h"
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+void fgi_dataset_drop(fg_dataset *dataset) {
+    if (--dataset->users > 0)
+        return;
+    fgi_arena_free(&dataset->arena);
+    free(dataset->pixels);
+    free(dataset);
+}
+
+void fg_dataset_free(fg_dataset *dataset) {
+    if (dataset) {
+        fgi_disown(dataset->arena.fg, &dataset->link);
+        fgi_dataset_drop(dataset);
+    }
+}
+
+static void destroy(void *dataset) {
+    fg_dataset_free(dataset);
+}
+
+const fg_dataset_info *fg_dataset_describe(const fg_dataset *dataset) {
+    static const char *const no_notes[] = {NULL};
+    static const fg_dataset_info empty = {.notes = no_notes};
+    return dataset ? &dataset->info : &empty;
+}
+
+size_t fgi_image_bytes(const fg_dataset *dataset) {
+    const fg_dataset_info *info = &dataset->info;
+    return (size_t)info->height * (size_t)info->width * (size_t)info->channels * fg_dtype_size(dataset->pixel_type);
+}
+
+uint64_t fgi_hash(uint64_t hash, const void *bytes, size_t count) {
+    for (size_t i = 0; i < count; i += 8) {
+        uint64_t word = 0;
+        if (count - i >= 8)
+            memcpy(&word, (const char *)bytes + i, 8);
+        else
+            memcpy(&word, (const char *)bytes + i, count - i);
+        hash = (hash ^ word ^ count) * UINT64_C(0x9E3779B97F4A7C15);
+        hash ^= hash >> 29;
+    }
+    return hash;
+}
+
+/* path is NULL for data that does not come from one. */
+static fg_dataset *begin(fg_context *fg, const char *call, const char *path, const fg_dataset_options *given) {
+    fg_dataset_options options = FG_INIT(fg_dataset_options, );
+    if (fg_error(fg) || !fgi_read_options(fg, call, given, &options))
+        return NULL;
+    const bool held_out = options.split && strcmp(options.split, "test") == 0;
+    if (options.split && !held_out && strcmp(options.split, "train") != 0)
+        fg_fail(fg, FG_INVALID, "%s: split must be \"train\" or \"test\", not \"%s\"", call, options.split);
+    if (!(options.val_split >= 0 && options.val_split < 1))
+        fg_fail(fg, FG_INVALID, "%s: val_split must be at least 0 and below 1, not %g", call, options.val_split);
+    if (!path && (held_out || options.val_split > 0))
+        fg_fail(fg, FG_INVALID, "%s: only fg_dataset_open takes a split; make a data set for each part", call);
+    fg_dataset *dataset = fg_error(fg) ? NULL : fgi_calloc(fg, 1, sizeof *dataset);
+    if (!dataset)
+        return NULL;
+    *dataset = (fg_dataset){.arena.fg = fg, .users = 1, .options = options, .held_out = held_out, .pixel_type = FG_U8};
+    fgi_own(fg, &dataset->link, destroy, dataset);
+    dataset->path = fgi_arena_copy(&dataset->arena, path ? path : call);
+    dataset->options.split = NULL;
+    dataset->options.class_names = fgi_texts_copy(&dataset->arena, options.class_names).items;
+    return dataset;
+}
+
+static void name_classes(fg_dataset *dataset) {
+    int count = 0;
+    dataset->info.class_names = dataset->options.class_names;
+    if (!dataset->info.class_names)
+        return;
+    while (dataset->info.class_names[count])
+        count++;
+    if (count < dataset->info.classes)
+        fgi_report_file(dataset->arena.fg, FG_INVALID, dataset->path, "has %d classes, but there are names for only %d",
+                        dataset->info.classes, count);
+    dataset->info.classes = count;
+}
+
+static fg_dataset *finish(fg_dataset *dataset) {
+    fg_context *fg = dataset->arena.fg;
+    fg_dataset_info *info = &dataset->info;
+    if (dataset->photos && !fg_error(fg))
+        fgi_check_photos(dataset);
+    name_classes(dataset);
+    if (info->count == 0)
+        fgi_report_file(fg, FG_INVALID, dataset->path, "has no images%s", dataset->held_out ? " to hold out" : "");
+    if (fg_error(fg)) {
+        fg_dataset_free(dataset);
+        return NULL;
+    }
+    info->labels = dataset->labels;
+    info->photos = dataset->photos;
+    info->notes = dataset->notes.items ? dataset->notes.items : fg_dataset_describe(NULL)->notes;
+    info->fingerprint = fgi_hash(info->fingerprint, dataset->labels, (size_t)info->count * sizeof *dataset->labels);
+    if (dataset->pixels)
+        info->fingerprint =
+            fgi_hash(info->fingerprint, dataset->pixels, (size_t)info->count * fgi_image_bytes(dataset));
+    return dataset;
+}
+
+/* Holds out the share val_split of each class: at least one image, and never its last. Each image in turn is taken
+ * with the chance wanted / left, which makes every subset equally likely (Knuth's algorithm S). */
+static void split_by_seed(fg_dataset *dataset) {
+    fg_dataset_info *info = &dataset->info;
+    struct {
+        double left, wanted;
+    } *classes = fgi_arena_alloc(&dataset->arena, (size_t)info->classes, sizeof *classes);
+    if (!classes)
+        return;
+    for (int64_t i = 0; i < info->count; i++)
+        classes[dataset->labels[i]].left++;
+    for (int k = 0; k < info->classes; k++)
+        classes[k].wanted = fmin(fmax(round(classes[k].left * dataset->options.val_split), 1), classes[k].left - 1);
+
+    double held_out = 0;
+    for (int k = 0; k < info->classes; k++)
+        held_out += fmax(classes[k].wanted, 0);
+    if (held_out == 0 && dataset->held_out && dataset->options.whole_if_unsplit)
+        return;
+
+    const size_t bytes = fgi_image_bytes(dataset);
+    int64_t kept = 0;
+    for (int64_t i = 0; i < info->count; i++) {
+        const int64_t label = dataset->labels[i];
+        const double draw = fgi_random_value(~dataset->options.seed, (uint64_t)i, false);
+        const bool held = draw * classes[label].left-- < classes[label].wanted;
+        classes[label].wanted -= held;
+        if (held != dataset->held_out)
+            continue;
+        if (dataset->photos)
+            dataset->photos[kept] = dataset->photos[i];
+        else
+            memmove((char *)dataset->pixels + (size_t)kept * bytes, (char *)dataset->pixels + (size_t)i * bytes, bytes);
+        dataset->labels[kept++] = label;
+    }
+    if (dataset->held_out)
+        FGI_NOTE(dataset,
+                 "%s has no held-out part, so %" PRId64 " of its %" PRId64 " images are held out, "
+                 "by class, with seed %" PRIu64,
+                 dataset->path, kept, info->count, dataset->options.seed);
+    info->count = kept;
+    info->split_by_seed = held_out > 0;
+}
+
+static fgi_found open_arrays(fg_dataset *dataset, const fgi_listing *folder) {
+    fgi_found found = fgi_open_idx(dataset, folder);
+    found = found ? found : fgi_open_cifar(dataset, folder);
+    return found ? found : fgi_open_npy(dataset, folder);
+}
+
+/* Arrays are also found one level down, where an archive or torchvision unpacks them. */
+static fgi_found open_folder(fg_dataset *dataset, const char *path) {
+    fgi_arena *arena = &dataset->arena;
+    fgi_listing folder, inner;
+    if (!fgi_list_folder(arena, path, &folder))
+        return FGI_NOT_THIS_FORMAT;
+    fgi_found found = open_arrays(dataset, &folder);
+    if (!found && folder.folders.count == 1 &&
+        fgi_list_folder(arena, fgi_path_in(arena, path, folder.folders.items[0]), &inner))
+        found = open_arrays(dataset, &inner);
+    return found ? found : fgi_open_photos(dataset, &folder);
+}
+
+/* One file of a set stands for the folder that it lies in. */
+static fgi_found open_path(fg_dataset *dataset, const char *path) {
+    struct stat about;
+    fgi_listing folder;
+    if (stat(path, &about) != 0)
+        fgi_report_file(dataset->arena.fg, FG_IO, path, "%s", strerror(errno));
+    else if (S_ISDIR(about.st_mode))
+        return open_folder(dataset, path);
+    else if (fgi_ends_with(path, ".npz") || fgi_ends_with(path, ".zip"))
+        return fgi_open_npz(dataset, path);
+    else if (fgi_list_folder(&dataset->arena, fgi_folder_of(&dataset->arena, path), &folder))
+        return fgi_ends_with(path, ".npy")   ? fgi_open_npy(dataset, &folder)
+               : fgi_ends_with(path, ".bin") ? fgi_open_cifar(dataset, &folder)
+               : strstr(path, "-ubyte")      ? fgi_open_idx(dataset, &folder)
+                                             : FGI_NOT_THIS_FORMAT;
+    return FGI_NOT_THIS_FORMAT;
+}
+
+fg_dataset *fg_dataset_open(fg_context *fg, const char *path, const fg_dataset_options *options) {
+    if (!path)
+        fg_fail(fg, FG_INVALID, "dataset_open: the path is NULL");
+    fg_dataset *dataset = begin(fg, "dataset_open", path, options);
+    if (!dataset)
+        return NULL;
+    const fgi_found found = dataset->path ? open_path(dataset, dataset->path) : FGI_NOT_THIS_FORMAT;
+    if (found == FGI_NOT_THIS_FORMAT)
+        fgi_report_file(fg, FG_INVALID, path,
+                        "is not a data set: a folder with a folder of photos for each class, IDX files "
+                        "(train-images-idx3-ubyte, ...), binary CIFAR, or x_train and y_train as .npz or .npy");
+    else if (found == FGI_ONE_PART && dataset->options.val_split > 0)
+        split_by_seed(dataset);
+    else if (found == FGI_ONE_PART && dataset->held_out && !dataset->options.whole_if_unsplit)
+        fgi_report_file(fg, FG_INVALID, path, "has no held-out part; set val_split to make one");
+    else if (found == FGI_ONE_PART && dataset->held_out)
+        FGI_NOTE(dataset, "%s has no held-out part, so all of it is used", path);
+    dataset->info.has_held_out = found == FGI_TWO_PARTS || dataset->info.split_by_seed;
+    return finish(dataset);
+}
+
+/* What arrays and callbacks share. */
+static fg_dataset *begin_in_memory(fg_context *fg, const char *call, fg_dtype dtype, fg_shape shape, bool has_pixels,
+                                   const int64_t labels[], const fg_dataset_options *options) {
+    static const int64_t most[] = {INT64_C(1) << 31, FG_MAX_CHANNELS, FGI_MOST_SIDE, FGI_MOST_SIDE};
+    for (int axis = 0; axis < 4; axis++)
+        if (shape.rank != 4 || shape.dims[axis] < 1 || shape.dims[axis] >= most[axis] + (axis > 0))
+            fg_fail(fg, FG_INVALID, "%s: the shape must be [N,C,H,W] with up to %d channels and %d a side, not %s",
+                    call, FG_MAX_CHANNELS, FGI_MOST_SIDE, FGI_SHAPE_TEXT(shape));
+    if (dtype != FG_U8 && dtype != FG_F32)
+        fg_fail(fg, FG_INVALID, "%s: pixels must be u8 or f32, not %s", call, fg_dtype_name(dtype));
+    if (!has_pixels || !labels)
+        fg_fail(fg, FG_INVALID, "%s: the %s are NULL", call, labels ? "images" : "labels");
+    fg_dataset *dataset = begin(fg, call, NULL, options);
+    if (!dataset)
+        return NULL;
+    dataset->pixel_type = dtype;
+    dataset->info = (fg_dataset_info){.count = shape.dims[0],
+                                      .channels = (int)shape.dims[1],
+                                      .height = (int)shape.dims[2],
+                                      .width = (int)shape.dims[3]};
+    fgi_take_labels(dataset, &(fgi_array){call, 'i', 8, false, FG_SHAPE(shape.dims[0]), shape.dims[0], (void *)labels});
+    return dataset;
+}
+
+fg_dataset *fg_dataset_from_arrays(fg_context *fg, fg_dtype dtype, fg_shape shape, fg_layout layout, const void *pixels,
+                                   size_t bytes, const int64_t labels[], const fg_dataset_options *options) {
+    const char *const call = "dataset_from_arrays";
+    fg_dataset *dataset = begin_in_memory(fg, call, dtype, shape, pixels != NULL, labels, options);
+    if (!dataset)
+        return NULL;
+    if ((double)bytes != (double)shape.dims[0] * (double)fgi_image_bytes(dataset))
+        fg_fail(fg, FG_INVALID, "%s: %zu bytes are not %s of %s", call, bytes, FGI_SHAPE_TEXT(shape),
+                fg_dtype_name(dtype));
+    const bool planar = layout == FG_ROW_MAJOR;
+    fgi_array images = {.path = call,
+                        .kind = dtype == FG_U8 ? 'u' : 'f',
+                        .item_size = fg_dtype_size(dtype),
+                        .shape = planar ? shape : FG_SHAPE(shape.dims[0], shape.dims[2], shape.dims[3], shape.dims[1]),
+                        .count = (int64_t)(bytes / fg_dtype_size(dtype)),
+                        .data = fg_error(fg) ? NULL : fgi_calloc(fg, bytes, 1)};
+    if (images.data) {
+        memcpy(images.data, pixels, bytes);
+        fgi_take_images(dataset, &images, planar, false);
+    }
+    free(images.data);
+    return finish(dataset);
+}
+
+fg_dataset *fg_dataset_from_callback(fg_context *fg, fg_dtype dtype, fg_shape shape, fg_image_reader read, void *user,
+                                     const int64_t labels[], const fg_dataset_options *options) {
+    fg_dataset *dataset = begin_in_memory(fg, "dataset_from_callback", dtype, shape, read != NULL, labels, options);
+    if (!dataset)
+        return NULL;
+    dataset->read = read;
+    dataset->user = user;
+    return finish(dataset);
+}
+
+fg_dataset *fg_dataset_from_photos(fg_context *fg, size_t count, const char *const paths[],
+                                   const fg_dataset_options *options) {
+    fg_dataset *dataset = begin(fg, "dataset_from_photos", NULL, options);
+    if (!dataset)
+        return NULL;
+    dataset->info.count = (int64_t)count;
+    dataset->photos = fgi_arena_alloc(&dataset->arena, count, sizeof *dataset->photos);
+    dataset->labels = fgi_arena_alloc(&dataset->arena, count, sizeof *dataset->labels);
+    for (size_t i = 0; i < count && dataset->labels; i++) {
+        if (!paths || !paths[i])
+            fg_fail(fg, FG_INVALID, "dataset_from_photos: path %zu is NULL", i);
+        else
+            dataset->photos[i] = fgi_arena_copy(&dataset->arena, paths[i]);
+        dataset->labels[i] = FGI_NO_LABEL;
+    }
+    return finish(dataset);
+}

@@ -1,0 +1,174 @@
+/* Choosing a part of a picture, and resizing it with Pillow's antialiasing filters. */
+#include "kernels/random.h"
+#include "picture.h"
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Framing, as torchvision's transforms do it, in the picture as a viewer shows it ---- */
+
+typedef struct {
+    double left, top, width, height;
+    bool mirror;
+} box;
+
+static box centre_box(double height, double width, const fgi_framing *to) {
+    double rows = floor(to->height / to->crop_fraction), columns = floor(to->width / to->crop_fraction);
+    if (width * rows <= height * columns)
+        rows = floor(columns * height / width);
+    else
+        columns = floor(rows * width / height);
+    return (box){nearbyint((columns - to->width) / 2) * width / columns,
+                 nearbyint((rows - to->height) / 2) * height / rows, to->width * width / columns,
+                 to->height * height / rows, false};
+}
+
+static box random_box(double height, double width, const fgi_framing *to) {
+    enum { TRIES = 10 };
+    const double aspect = (double)to->width / to->height, stretch = 4.0 / 3, unit = 0x1p-32;
+    uint32_t bits[4];
+    fgi_philox(to->key, to->position * (TRIES + 1) + TRIES, bits);
+    const bool mirror = bits[0] & 1;
+    for (uint64_t attempt = 0; attempt < TRIES; attempt++) {
+        fgi_philox(to->key, to->position * (TRIES + 1) + attempt, bits);
+        const double area = height * width * (to->min_crop_area + (1 - to->min_crop_area) * bits[0] * unit);
+        const double ratio = aspect * pow(stretch, 2 * unit * bits[1] - 1);
+        const double w = round(sqrt(area * ratio)), h = round(sqrt(area / ratio));
+        if (w >= 1 && w <= width && h >= 1 && h <= height)
+            return (box){floor((width - w + 1) * bits[2] * unit), floor((height - h + 1) * bits[3] * unit), w, h,
+                         mirror};
+    }
+    const double w = fmin(width, height * aspect * stretch), h = fmin(height, width / aspect * stretch);
+    return (box){(width - w) / 2, (height - h) / 2, w, h, mirror};
+}
+
+static void reverse(fgi_span *span) {
+    span->first += (span->outputs - 1) * span->stride;
+    span->stride = -span->stride;
+}
+
+static void flip_stored_axis(fgi_span *span, int size) {
+    span->start = size - span->start - span->length;
+    reverse(span);
+}
+
+void fgi_frame(fgi_picture *picture, const fgi_framing *to) {
+    const int turn = picture->orientation;
+    const bool transposed = turn >= 5;
+    const double height = transposed ? picture->width : picture->height;
+    const double width = transposed ? picture->height : picture->width;
+    const box part = to->min_crop_area > 0 ? random_box(height, width, to) : centre_box(height, width, to);
+    const fgi_span down = {part.top, part.height, to->height, 0, (int64_t)to->width * to->channels};
+    fgi_span across = {part.left, part.width, to->width, 0, to->channels};
+    if (part.mirror)
+        reverse(&across);
+    picture->rows = transposed ? across : down;
+    picture->columns = transposed ? down : across;
+    if (turn == 2 || turn == 3 || turn == 7 || turn == 8)
+        flip_stored_axis(&picture->columns, picture->width);
+    if (turn == 3 || turn == 4 || turn == 6 || turn == 7)
+        flip_stored_axis(&picture->rows, picture->height);
+}
+
+/* ---- Resizing: output i is the sum of weights[i * most + k] * input[first[i] + k] over count[i] taps ---- */
+
+typedef struct {
+    int most, *first, *count;
+    float *weights;
+} taps;
+
+static double filter_weight(fg_filter filter, double distance) {
+    const double x = fabs(distance);
+    if (filter != FG_BICUBIC)
+        return x < 1 ? 1 - x : 0;
+    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? -0.5 * (((x - 5) * x + 8) * x - 4) : 0;
+}
+
+/* When shrinking, the filter widens to cover every input. At an edge the weights inside are scaled up to 1. */
+static bool make_taps(const fgi_span *span, int size, fg_filter filter, taps *t) {
+    const double step = span->length / span->outputs, widening = fmax(step, 1);
+    const double reach = (filter == FG_BICUBIC ? 2 : 1) * widening;
+    t->most = 2 * (int)ceil(reach) + 1;
+    t->first = calloc((size_t)span->outputs, 2 * sizeof(int) + (size_t)t->most * sizeof(float));
+    if (!t->first)
+        return false;
+    t->count = t->first + span->outputs;
+    t->weights = (float *)(t->count + span->outputs);
+    for (int i = 0; i < span->outputs; i++) {
+        const double centre = span->start + (i + 0.5) * step;
+        float *weights = t->weights + (int64_t)i * t->most;
+        t->first[i] = (int)fmax(centre - reach + 0.5, 0);
+        t->count[i] = (int)fmin(centre + reach + 0.5, size) - t->first[i];
+        double total = 0;
+        for (int k = 0; k < t->count[i]; k++)
+            total += weights[k] = (float)filter_weight(filter, (t->first[i] + k + 0.5 - centre) / widening);
+        for (int k = 0; k < t->count[i]; k++)
+            weights[k] = (float)(weights[k] / total);
+    }
+    return true;
+}
+
+/* line = the weighted sum of the rows of output y, from element `offset` of each */
+static void blend_rows(const fgi_picture *picture, const taps *down, int y, int64_t offset, int64_t length,
+                       float *restrict line) {
+    memset(line, 0, (size_t)length * sizeof *line);
+    for (int k = 0; k < down->count[y]; k++) {
+        const float weight = down->weights[(int64_t)y * down->most + k];
+        const int64_t start = (int64_t)(down->first[y] + k) * picture->width * picture->channels + offset;
+        if (picture->dtype == FG_U8)
+            for (int64_t i = 0; i < length; i++)
+                line[i] += weight * (float)((const uint8_t *)picture->pixels)[start + i];
+        else
+            for (int64_t i = 0; i < length; i++)
+                line[i] += weight * ((const float *)picture->pixels)[start + i];
+    }
+}
+
+enum { LANES = 4 }; /* channels are blended this many at a time, so a line has that much to spare */
+
+static void blend_columns(const fgi_picture *picture, const taps *across, const float *line, int channels, void *image,
+                          int64_t row) {
+    const int stored = picture->channels;
+    const fgi_span span = picture->columns;
+    const bool bytes = picture->dtype == FG_U8;
+    for (int x = 0; x < span.outputs; x++) {
+        const float *from = line + (int64_t)(across->first[x] - across->first[0]) * stored;
+        const float *weights = across->weights + (int64_t)x * across->most;
+        float pixel[FG_MAX_CHANNELS];
+        for (int c = 0; c == 0 || c < stored; c += LANES) {
+            typedef float lanes __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float))));
+            lanes sum = {0};
+            for (int k = 0; k < across->count[x]; k++)
+                sum += weights[k] * *(const lanes *)(from + (int64_t)k * stored + c);
+            memcpy(pixel + c, &sum, sizeof sum);
+        }
+        if (stored == 3 && channels == 1)
+            pixel[0] = 0.299f * pixel[0] + 0.587f * pixel[1] + 0.114f * pixel[2];
+        const int64_t to = row + span.first + x * span.stride;
+        for (int c = 0; c < channels; c++) {
+            const float value = pixel[stored == 1 ? 0 : c];
+            if (bytes) {
+                const int level = (int)(value + 0.5f);
+                ((uint8_t *)image)[to + c] = (uint8_t)(level < 0 ? 0 : level > 255 ? 255 : level);
+            } else {
+                ((float *)image)[to + c] = value;
+            }
+        }
+    }
+}
+
+bool fgi_resample(const fgi_picture *picture, const fgi_framing *framing, void *image) {
+    taps down = {0}, across = {0};
+    float *line = calloc((size_t)picture->width * (size_t)picture->channels + LANES, sizeof *line);
+    const bool ready = line && make_taps(&picture->rows, picture->height, framing->filter, &down) &&
+                       make_taps(&picture->columns, picture->width, framing->filter, &across);
+    for (int y = 0; ready && y < picture->rows.outputs; y++) {
+        const int last = picture->columns.outputs - 1;
+        const int64_t left = across.first[0], right = across.first[last] + across.count[last];
+        blend_rows(picture, &down, y, left * picture->channels, (right - left) * picture->channels, line);
+        blend_columns(picture, &across, line, framing->channels, image, picture->rows.first + y * picture->rows.stride);
+    }
+    free(down.first);
+    free(across.first);
+    free(line);
+    return ready;
+}

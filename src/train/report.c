@@ -1,0 +1,125 @@
+/* A run's history, as CSV and as an SVG picture. */
+#include "run.h"
+#include <locale.h>
+#include <math.h>
+
+int fgi_best_epoch(const fgi_run *run) {
+    int best = 0;
+    for (int i = 0; run->held_out && i < run->epoch; i++)
+        if (best == 0 || run->history[i].test_accuracy > run->history[best - 1].test_accuracy)
+            best = i + 1;
+    return best;
+}
+
+static void write_log(const fgi_run *run, FILE *out) {
+    fputs("epoch,train_loss,test_loss,test_accuracy,seconds\n", out);
+    for (int i = 0; i < run->epoch; i++) {
+        const fgi_epoch *row = &run->history[i];
+        fprintf(out, "%d,%.9g,", i + 1, row->train_loss);
+        fprintf(out, run->held_out ? "%.9g,%.9g" : ",", row->test_loss, row->test_accuracy);
+        fprintf(out, ",%.3f\n", row->seconds);
+    }
+}
+
+/* ---- The plot: two panels side by side, loss and accuracy ---- */
+
+enum { LEFT = 56, TOP = 44, WIDTH = 330, HEIGHT = 220, PANEL = LEFT + WIDTH + 24 };
+
+typedef struct {
+    const char *name, *colour;
+    size_t field; /* its offset in fgi_epoch */
+    double scale;
+} curve;
+
+static double value_at(const fgi_run *run, const curve *line, int epoch) {
+    return line->scale * *(const double *)((const char *)&run->history[epoch] + line->field);
+}
+
+/* 1, 2 or 5 times a power of ten, for at most about five steps */
+static double tick_step(double range) {
+    const double power = pow(10, floor(log10(range / 5)));
+    return power * (range / power <= 5 ? 1 : range / power <= 10 ? 2 : range / power <= 25 ? 5 : 10);
+}
+
+static double x_of(const fgi_run *run, int epoch) {
+    return LEFT + WIDTH * (epoch - 0.5) / run->options.epochs;
+}
+
+static void draw_axes(const fgi_run *run, FILE *out, double low, double step, int ticks) {
+    for (int i = 0; i <= ticks; i++) {
+        const double y = TOP + HEIGHT - (double)HEIGHT * i / ticks;
+        fprintf(out, "<path d='M%d %.1fh%d' stroke='#ddd'/><text x='%d' y='%.1f' text-anchor='end'>%g</text>\n", LEFT,
+                y, WIDTH, LEFT - 6, y + 4, low + i * step);
+    }
+    const int every = (int)fmax(tick_step(run->options.epochs / 2.0), 1);
+    for (int epoch = every; epoch <= run->options.epochs; epoch += every)
+        fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle'>%d</text>\n", x_of(run, epoch), TOP + HEIGHT + 16,
+                epoch);
+    fprintf(out, "<text x='%d' y='%d' text-anchor='middle'>epoch</text>\n", LEFT + WIDTH / 2, TOP + HEIGHT + 34);
+}
+
+static void draw_panel(const fgi_run *run, FILE *out, int place, const char *title, const curve lines[], int count) {
+    double low = INFINITY, high = -INFINITY;
+    for (int k = 0; k < count; k++)
+        for (int i = 0; i < run->epoch; i++)
+            if (isfinite(value_at(run, &lines[k], i))) {
+                low = fmin(low, value_at(run, &lines[k], i));
+                high = fmax(high, value_at(run, &lines[k], i));
+            }
+    const double step = tick_step(fmax(high - low, fmax(fabs(high) / 100, 1e-9)));
+    low = floor(low / step) * step;
+    const int ticks = (int)fmin(fmax(ceil((high - low) / step), 1), 10);
+
+    fprintf(out, "<g transform='translate(%d)'><text x='%d' y='%d' font-weight='bold'>%s</text>\n", place * PANEL, LEFT,
+            TOP - 16, title);
+    draw_axes(run, out, low, step, ticks);
+    for (int k = 0; k < count; k++) {
+        fprintf(out, "<text x='%d' y='%d' fill='%s' text-anchor='end'>%s</text>\n", LEFT + WIDTH - 70 * (count - 1 - k),
+                TOP - 16, lines[k].colour, lines[k].name);
+        /* A line of no length with round ends is a dot. */
+        for (int dots = 0; dots < 2; dots++) {
+            fprintf(out, "<path fill='none' stroke='%s' stroke-width='%d' stroke-linecap='round' d='", lines[k].colour,
+                    dots ? 6 : 2);
+            for (int i = 0, drawn = 0; i < run->epoch; i++)
+                if (isfinite(value_at(run, &lines[k], i)))
+                    fprintf(out, "%c%.1f %.1f%s", dots || !drawn++ ? 'M' : 'L', x_of(run, i + 1),
+                            TOP + HEIGHT - HEIGHT * (value_at(run, &lines[k], i) - low) / (ticks * step),
+                            dots ? "h0" : "");
+            fputs("'/>\n", out);
+        }
+    }
+    fputs("</g>\n", out);
+}
+
+static void write_plot(const fgi_run *run, FILE *out) {
+    static const curve losses[] = {{"training", "#1f6fb5", offsetof(fgi_epoch, train_loss), 1},
+                                   {"held-out", "#d2620a", offsetof(fgi_epoch, test_loss), 1}};
+    static const curve accuracy = {"held-out", "#d2620a", offsetof(fgi_epoch, test_accuracy), 100};
+    const int panels = run->held_out ? 2 : 1;
+    fprintf(out,
+            "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%d' font-family='sans-serif' font-size='12'>\n"
+            "<rect width='100%%' height='100%%' fill='white'/>\n",
+            panels * PANEL, TOP + HEIGHT + 46);
+    draw_panel(run, out, 0, "Loss", losses, panels);
+    if (run->held_out)
+        draw_panel(run, out, 1, "Accuracy, %", &accuracy, 1);
+    fputs("</svg>\n", out);
+}
+
+/* Numbers get a decimal point whatever the program's locale. */
+static void write_report(fgi_run *run, const char *path, void (*write)(const fgi_run *run, FILE *out)) {
+    fgi_output output;
+    if (!path || !fgi_output_open(run->arena.fg, path, &output))
+        return;
+    const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0), previous = uselocale(plain);
+    write(run, output.file);
+    uselocale(previous);
+    if (plain)
+        freelocale(plain);
+    fgi_output_finish(&output);
+}
+
+void fgi_write_reports(fgi_run *run) {
+    write_report(run, run->options.log, write_log);
+    write_report(run, run->options.plot, write_plot);
+}

@@ -1,0 +1,193 @@
+/* The training loop. */
+#include "run.h"
+#include <fusegrad/autograd.h>
+#include <fusegrad/ops.h>
+#include <fusegrad/step.h>
+#include <math.h>
+#include <time.h>
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static bool must_stop(const fgi_run *run) {
+    return run->options.stop && *run->options.stop;
+}
+
+/* The loss is summed on the device, so that the loop need not wait for it. */
+static fg_tensor train_on_batch(const fg_tensor in[], void *user) {
+    const fgi_run *run = user;
+    const fg_tensor images = in[0], labels = in[1];
+    const fg_tensor loss = fg_cross_entropy(fg_forward(run->net, images), labels,
+                                            FG_LOSS(.label_smoothing = run->options.label_smoothing));
+    fg_backward(loss);
+    if (run->options.before_update)
+        run->options.before_update(run->net, run->options.user);
+    fg_optimizer_step(run->optimizer);
+    const fg_tensor batch_sum = fg_scale(fg_cast(fg_detach(loss), FG_F64), (double)fg_numel(labels));
+    fg_assign(run->loss_sum, fg_add(run->loss_sum, batch_sum));
+    return FG_NONE;
+}
+
+static void prepare(fgi_run *run) {
+    fg_context *fg = run->arena.fg;
+    const fg_train_options *options = &run->options;
+    const int min_batch = options->batch > 1 ? 2 : 0; /* batch norm cannot train on one value a channel */
+    run->loader =
+        fg_loader_new(run->train, FG_LOADER(.batch = options->batch, .shuffle = !options->no_shuffle,
+                                            .augment = options->augment, .min_batch = min_batch,
+                                            .min_crop_area = options->min_crop_area, .workers = options->workers));
+    run->steps = fg_loader_length(run->loader);
+    if (run->steps == 0)
+        fg_fail(fg, FG_INVALID, "train: a batch needs at least 2 images, and the data set has 1");
+    fg_dataset_set_preprocessing(run->held_out, fg_dataset_preprocessing(run->train));
+    fg_dataset_preprocessing(run->held_out);
+
+    const int64_t steps = run->steps * options->epochs;
+    run->optimizer = options->optimizer == FG_USE_ADAMW
+                         ? fg_adamw(fg, options->learning_rate, NULL)
+                         : fg_sgd(fg, options->learning_rate, FG_SGD(.momentum = 0.9, .nesterov = true));
+    fg_optimizer_add_module(run->optimizer, run->net, FG_GROUP(.weight_decay = options->weight_decay));
+    fg_set_schedule(run->optimizer, FG_SCHEDULE(.decay = FG_COSINE, .steps = steps, .warmup_steps = steps / 20));
+    run->loss_sum = fg_full(fg, FG_F64, FG_SCALAR, 0);
+    run->history = fgi_arena_alloc(&run->arena, (size_t)options->epochs, sizeof *run->history);
+    if (!fg_error(fg))
+        fgi_prepare_saving(run);
+}
+
+static double images_in(const fgi_run *run, int64_t steps) {
+    return fmin((double)steps * run->options.batch, (double)run->train->info.count);
+}
+
+static void tell(const fgi_run *run, fg_progress *progress, fg_train_event event) {
+    progress->event = event;
+    progress->best_epoch = fgi_best_epoch(run);
+    if (run->options.on_progress && !fg_error(run->arena.fg))
+        run->options.on_progress(progress, run->options.user);
+}
+
+static fg_progress current_progress(const fgi_run *run) {
+    return (fg_progress){.epoch = run->epoch + 1,
+                         .epochs = run->options.epochs,
+                         .step = run->step,
+                         .steps = run->steps,
+                         .train_loss = fg_item(run->loss_sum) / images_in(run, run->step),
+                         .test_loss = NAN,
+                         .test_accuracy = NAN};
+}
+
+/* Waiting for a GPU leaves it idle for a moment, so the loop waits about 20 times a second, however short a step is.
+ * That still brings errors, progress and a request to stop to light soon. */
+static fg_progress run_steps(fgi_run *run, fg_step *step) {
+    fg_context *fg = run->arena.fg;
+    const int64_t first = run->step;
+    const double start = now(), earlier = run->history[run->epoch].seconds;
+    fg_progress progress = current_progress(run);
+    fg_loader_seek(run->loader, run->epoch, run->step);
+    int64_t next_wait = first + 1;
+    for (fg_tensor batch[2];
+         run->step < run->steps && !must_stop(run) && fg_loader_next(run->loader, batch, batch + 1);) {
+        const fg_scope scope = fg_scope_begin(fg);
+        fg_step_run(step, 2, batch);
+        fg_scope_end(scope);
+        if (++run->step < next_wait && run->step < run->steps && !must_stop(run))
+            continue;
+        progress = current_progress(run);
+        const double spent = now() - start, each = spent / (double)(run->step - first);
+        progress.seconds = earlier + spent;
+        progress.images_per_second = (images_in(run, run->step) - images_in(run, first)) / spent;
+        progress.seconds_left = each * (double)((run->options.epochs - run->epoch) * run->steps - run->step);
+        next_wait = run->step + (fg_is_cuda(fg) ? (int64_t)fmin(0.05 / each, 1000) : 1);
+        tell(run, &progress, FG_STEPS_DONE);
+    }
+    return progress;
+}
+
+static void add_to_total(const char *path, fg_tensor x, fg_tensor_role role, void *user) {
+    (void)path;
+    fg_tensor *total = user;
+    if (role == FG_PARAMETER)
+        *total = fg_add(*total, fg_cast(fg_sum(fg_detach(x)), FG_F64));
+}
+
+/* The last update may have done what the next loss would show. Such weights must not take a good file's place. */
+static void check_weights(const fgi_run *run, double test_loss) {
+    fg_context *fg = run->arena.fg;
+    const fg_scope scope = fg_scope_begin(fg);
+    fg_tensor total = fg_full(fg, FG_F64, FG_SCALAR, fg_precision_of(fg) == FG_MIXED_F16 ? 0 : test_loss);
+    fg_module_visit(run->net, add_to_total, &total);
+    if (!isfinite(fg_item(total)))
+        fg_fail(fg, FG_INVALID,
+                "train: in epoch %d the weights or the held-out loss are not finite; lower the learning rate",
+                run->epoch + 1);
+    fg_scope_end(scope);
+}
+
+/* Returns false if the run ends here. */
+static bool run_epoch(fgi_run *run, fg_step *step) {
+    fg_context *fg = run->arena.fg;
+    fgi_epoch *record = &run->history[run->epoch];
+    const double start = now() - record->seconds;
+    const int64_t saved_step = run->step;
+    fg_progress progress = run_steps(run, step);
+    if (run->held_out && run->step == run->steps)
+        progress.test_accuracy = fg_evaluate(
+            run->net, run->held_out,
+            FG_EVALUATE(.workers = run->options.workers, .loss = &progress.test_loss, .stop = run->options.stop));
+    const bool done = run->step == run->steps && (!run->held_out || !isnan(progress.test_accuracy));
+    check_weights(run, done && run->held_out ? progress.test_loss : 0);
+    if (fg_error(fg))
+        return false;
+
+    *record = (fgi_epoch){progress.train_loss, progress.test_loss, progress.test_accuracy, now() - start};
+    progress.step = run->step;
+    progress.seconds = record->seconds;
+    if (done) {
+        const fg_scope scope = fg_scope_begin(fg);
+        fg_assign(run->loss_sum, fg_full(fg, FG_F64, FG_SCALAR, 0));
+        fg_scope_end(scope);
+        run->epoch++;
+        run->step = 0;
+    }
+    if (done || run->step > saved_step) {
+        fgi_save_state(run);
+        fgi_save_results(run);
+    }
+    tell(run, &progress, done ? FG_EPOCH_DONE : FG_RUN_STOPPED);
+    return done && !fg_error(fg);
+}
+
+static void run_all(fgi_run *run) {
+    const char *note = run->options.resume ? fgi_resume(run) : NULL;
+    fg_progress progress = current_progress(run);
+    progress.note = note;
+    tell(run, &progress, FG_RUN_BEGAN);
+    fg_step *step = fg_step_new(run->arena.fg, train_on_batch, run);
+    for (bool going = step != NULL; going && run->epoch < run->options.epochs;)
+        going = run_epoch(run, step);
+    fg_step_free(step);
+}
+
+fg_status fg_train(fg_module *net, fg_dataset *train, fg_dataset *held_out, const fg_train_options *options) {
+    fg_context *fg = train ? train->arena.fg : fg_module_context(net);
+    fgi_run run = {.arena.fg = fg, .net = net, .train = train, .held_out = held_out};
+    if (!net || !train || fg_module_context(net) != fg || (held_out && held_out->arena.fg != fg))
+        fg_fail(fg, FG_INVALID, "train: it needs a network and a data set, all of one context");
+    if (!train || !fgi_complete_recipe(fg, options, &run.options))
+        return fg_error(fg);
+    const fg_scope scope = fg_scope_begin(fg);
+    const bool was_recording = fg_set_recording(fg, true);
+    if (!fg_is_training(net))
+        fg_set_training(net, true);
+    prepare(&run);
+    if (!fg_error(fg))
+        run_all(&run);
+    fg_optimizer_free(run.optimizer);
+    fg_loader_free(run.loader);
+    fg_set_recording(fg, was_recording);
+    fg_scope_end(scope);
+    fgi_arena_free(&run.arena);
+    return fg_error(fg);
+}
