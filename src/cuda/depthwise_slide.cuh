@@ -16,14 +16,14 @@ namespace fgi::depthwise {
 
 /* A K x K kernel with stride S. A thread has V channels, and a step covers `width` columns of one row of z.
  * Unless it is fused, there is no norm and there are no moments. */
-template <class Element, int kernel, int stride, int columns, bool with_norms>
+template <class Element, int kernel, int stride, int columns, bool with_norms, bool in_packs = true>
 struct Shape {
     using T = Element;
-    static constexpr int K = kernel, S = stride, V = K == 3 ? 2 : 1, width = columns;
-    static constexpr int phase = K / 2 % S;        /* padding % S, which decides the taps that meet an input */
-    static constexpr bool centred = sizeof(T) > 2; /* subtract the mean first */
+    static constexpr int K = kernel, S = stride, V = K == 3 && in_packs ? 2 : 1, width = columns;
+    static constexpr int phase = K / 2 % S; /* padding % S, which decides the taps that meet an input */
+    static constexpr int chunk = in_packs ? full_pack<T> : 1; /* the channels of one copy */
+    static constexpr bool centred = sizeof(T) > 2;            /* subtract the mean first */
     static constexpr bool fused = with_norms;
-    static constexpr int chunk_lanes = full_pack<T> / V; /* the lanes whose channels make 16 bytes */
     /* One pixel of a ring has a pack for each thread. */
     using Pixel = Pack<T, V>[threads];
 };
@@ -93,12 +93,12 @@ FGI_DEVICE unsigned columns_inside(const Image &image, int left) {
     return below(image.width - left) & ~below(-left);
 }
 
-/* Copies N pixels from each row into a ring, with zeros outside the image. Each lane copies 16 bytes at a time, from
- * every chunk_lanes-th pixel. */
+/* Copies N pixels from each row into a ring, with zeros outside the image. The lanes that share a chunk of channels
+ * take turns at its pixels. */
 template <class Shape, int N>
 struct Reader {
     using T = typename Shape::T;
-    static constexpr int skip = Shape::chunk_lanes;
+    static constexpr int skip = Shape::chunk / Shape::V;
     int column, lane, channel; /* the first of each that this thread copies */
     Rows<const T> rows;
     unsigned inside, history = 0; /* bit i: was the row i before the latest present? */
@@ -114,8 +114,9 @@ struct Reader {
 #pragma unroll
         for (int j = 0; j < N; j += skip)
             if (j + skip <= N || j + column < N)
-                stage<16, true>(&to[j + column][threadIdx.y * blockDim.x + lane],
-                                rows.pointer + distance + j * plan.channels, rows.present(image) && inside & 1 << j);
+                stage<Shape::chunk * sizeof(T)>(&to[j + column][threadIdx.y * blockDim.x + lane],
+                                                rows.pointer + distance + j * plan.channels,
+                                                rows.present(image) && inside & 1 << j);
     }
     FGI_DEVICE void advance(const Image &image) {
         history = 2 * history + rows.present(image);
@@ -128,6 +129,7 @@ struct Channel {
     float weight[Shape::K][Shape::K], bias;
     Affine<float> affine;
     Fold<float> fold;
+    float gap; /* an odd number of words spreads the channels over the banks */
 };
 
 /* The block reads its channels' numbers together, since a thread's own would not coalesce. */
@@ -179,7 +181,7 @@ Schedule schedule(fgi_device *device, const fgi_conv_args &args, Kernel kernel, 
                   int64_t columns) {
     const fgi_axis &h = args.window.h, &w = args.window.w;
     const int64_t batch = args.window.batch, channels = args.window.channels, strips = ceil_div(columns, Shape::width);
-    const Layout layout(channels / Shape::V, 2 * Shape::chunk_lanes);
+    const Layout layout(channels / Shape::V, 32 / sizeof(Pack<typename Shape::T, Shape::V>));
     const auto steps_with = [&](int64_t blocks) {
         return ceil_div(batch * period, greater(blocks / layout.tiles * layout.workers / strips, 1));
     };
@@ -205,21 +207,22 @@ inline bool slides(const fgi_conv_args &args) {
     const fgi_axis &h = args.window.h, &w = args.window.w;
     const int64_t height = h.in + 2 * (int64_t)h.padding + 16, width = w.in + 2 * (int64_t)w.padding + 64;
     return args.out_channels == args.window.channels && h.dilation == 1 && w.dilation == 1 &&
-           aligned(args.x, args.z, args.dz, args.dx) && args.window.batch * height < INT_MAX / 256 && width < 1 << 16 &&
-           width * args.window.channels < INT_MAX / 64;
+           args.window.batch * height < INT_MAX / 256 && width < 1 << 16 && width * args.window.channels < INT_MAX / 64;
 }
 
 /* Calls function(Shape) with the best shape for the case, if there is any. */
 template <bool backward, class Function>
 bool with_shape(const fgi_conv_args &args, bool fused, Function function) {
     const fgi_axis &h = args.window.h, &w = args.window.w;
+    const bool packed =
+        aligned(args.x, args.z, args.dz, args.dx) && args.window.channels * fg_dtype_size(args.dtype) % 16 == 0;
     bool found = false;
     const auto attempt = [&](auto shape) {
         using Shape = decltype(shape);
         const auto matches = [](const fgi_axis &axis) {
             return axis.kernel == Shape::K && axis.stride == Shape::S && axis.padding % Shape::S == Shape::phase;
         };
-        if (!found && matches(h) && matches(w) && (Shape::fused || !fused)) {
+        if (!found && matches(h) && matches(w) && (Shape::fused || !fused) && (Shape::chunk == 1 || packed)) {
             found = true;
             function(shape);
         }
@@ -229,7 +232,7 @@ bool with_shape(const fgi_conv_args &args, bool fused, Function function) {
     with_type(args.dtype, [&](auto zero) {
         using T = decltype(zero);
         if constexpr (sizeof(T) < 8) {
-            if (!slides(args) || args.window.channels % full_pack<T> != 0)
+            if (!slides(args))
                 return;
             if (cost(7) <= cost(4)) {
                 attempt(Shape<T, 3, 1, 7, false>());
@@ -241,6 +244,8 @@ bool with_shape(const fgi_conv_args &args, bool fused, Function function) {
                 attempt(Shape<T, 3, 2, 4, true>());
             }
             attempt(Shape<T, 3, 2, 2, true>());
+            attempt(Shape<T, 3, 1, 7, true, false>());
+            attempt(Shape<T, 3, 2, 4, true, false>());
             attempt(Shape<T, 5, 1, 7, true>());
             attempt(Shape<T, 5, 2, 4, true>());
             attempt(Shape < T, 7, 1, backward ? 4 : 7, false > ());

@@ -6,13 +6,13 @@
 
 namespace fgi {
 
-/* Writes zeros, and reads nothing, unless `wanted`. The bytes stay in L1 if `again`, or if they are fewer than 16. */
-template <int bytes, bool again = false>
+/* Writes zeros, and reads nothing, unless `wanted`. Only 16 bytes can bypass L1, and 2 always wait. */
+template <int bytes>
 FGI_DEVICE void stage(void *to, const void *from, bool wanted) {
 #if __CUDA_ARCH__ >= 800
     if constexpr (bytes >= 4) {
         const auto address = (uint32_t)__cvta_generic_to_shared(to);
-        if constexpr (bytes == 16 && !again)
+        if constexpr (bytes == 16)
             asm volatile(
                 "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip;}" ::"r"(
                     address),

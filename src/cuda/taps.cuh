@@ -2,58 +2,49 @@
 #ifndef FGI_CUDA_TAPS_CUH
 #define FGI_CUDA_TAPS_CUH
 
-#include "kernels/kernel.h"
-#include "launch.cuh"
+#include "window.cuh"
 
 namespace fgi {
 
-/* Along one axis, tap k of result r reads source (r * scale + offset + k * step) / divisor, if that is whole and
- * inside. Forward, the results are the outputs and the sources the inputs; backward it is the other way round. */
-struct AxisTaps {
-    Divisor<int64_t> results, divisor;
-    int64_t sources;
-    int count, scale, offset;
-    int whole_step, step_rest; /* step = whole_step * divisor - step_rest */
-
-    AxisTaps(const fgi_axis &axis, bool backward)
-        : results(backward ? axis.in : axis.out), divisor(backward ? axis.stride : 1),
-          sources(backward ? axis.out : axis.in), count(axis.kernel), scale(backward ? 1 : axis.stride),
-          offset(backward ? axis.padding : -axis.padding),
-          whole_step(backward ? -(axis.dilation / axis.stride) : axis.dilation),
-          step_rest(backward ? axis.dilation % axis.stride : 0) {}
-
-    /* visit(k, source) */
-    template <class Visit>
-    FGI_DEVICE void for_each(int64_t result, Visit visit) const {
-        int64_t source = result * scale + offset;
-        int rest = divisor.value == 1 ? 0 : (int)divisor.split(source);
+/* visit(tap, source) for the sources of a result along one axis. Forward, the results are the outputs and the sources
+ * the inputs; backward it is the other way round. */
+template <bool backward, class Index, class Visit>
+FGI_DEVICE void for_each_tap(const WindowAxis<Index> &axis, Index result, Visit visit) {
+    const Index last = backward ? axis.last_output(result) : axis.kernel.value - 1;
 #pragma unroll 1
-        for (int k = 0; k < count; k++) {
-            if (rest == 0 && (uint64_t)source < (uint64_t)sources)
-                visit(k, source);
-            rest -= step_rest;
-            source += whole_step - (rest < 0);
-            rest += rest < 0 ? (int)divisor.value : 0;
-        }
+    for (Index i = backward ? axis.first_output(result) : 0; i <= last; i++) {
+        const Index tap = backward ? axis.tap(result, i) : i, source = backward ? i : axis.input(result, i);
+        if (backward ? tap >= 0 : axis.inside(source))
+            visit(tap, source);
     }
-};
+}
 
-struct Taps {
-    AxisTaps h, w;
+/* The same over both axes, where a source is a pixel's place in its image. */
+template <bool backward, class Index, class Visit>
+FGI_DEVICE void for_each_tap(const Window<Index> &window, const Pixel<Index> &result, Visit visit) {
+    const Index width = backward ? window.w.out.value : window.w.in.value;
+    for_each_tap<backward>(window.h, result.row, [&](Index ky, Index y) {
+        for_each_tap<backward>(window.w, result.column,
+                               [&](Index kx, Index x) { visit(ky * window.w.kernel.value + kx, y * width + x); });
+    });
+}
 
-    Taps(const fgi_window &window, bool backward) : h(window.h, backward), w(window.w, backward) {}
-    FGI_HOST_DEVICE int64_t count() const { return (int64_t)h.count * w.count; }
-    FGI_HOST_DEVICE int64_t result_pixels() const { return h.results.value * w.results.value; }
-    FGI_HOST_DEVICE int64_t source_pixels() const { return h.sources * w.sources; }
+/* function(Pack, Index): full packs if `packed`, and int if `small`. What is not small, or f64, gets neither. */
+template <class Function>
+void with_packs_and_index(fg_dtype dtype, bool packed, bool small, Function function) {
+    with_type(dtype, [&](auto zero) {
+        using T = decltype(zero);
+        if constexpr (sizeof(T) < 8)
+            if (small)
+                return packed ? function(Pack<T, full_pack<T>>(), int()) : function(Pack<T, 1>(), int());
+        function(Pack<T, 1>(), int64_t());
+    });
+}
 
-    /* visit(tap, the source's pixel in its image) */
-    template <class Visit>
-    FGI_DEVICE void for_each(int64_t row, int64_t column, Visit visit) const {
-        h.for_each(row, [&](int ky, int64_t y) {
-            w.for_each(column, [&](int kx, int64_t x) { visit((int64_t)ky * w.count + kx, y * w.sources + x); });
-        });
-    }
-};
+/* Can int count the elements of the input and of the output, with this many for each pixel? */
+inline bool is_small(const fgi_window &window, int64_t length) {
+    return fits_int({window.batch, 4 * length, window.h, window.w}, 1); /* which counts packs of four */
+}
 
 } // namespace fgi
 #endif
