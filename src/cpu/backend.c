@@ -81,32 +81,40 @@ static const fgi_backend cpu_backend = {
     .check_loss = cpu_check_loss,
 };
 
-static bool host_has(const char *isa) {
-#ifdef __x86_64__
-    if (strcmp(isa, "avx512") == 0)
-        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
-    if (strcmp(isa, "avx2") == 0)
-        return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#endif
-    return strncmp(isa, "avx", 3) != 0;
-}
+typedef struct {
+    const char *name;
+    const fgi_kernel_set *kernels;
+    bool present;
+} instruction_set;
 
 void fgi_cpu_open(fgi_device *device) {
-    static const char *const names[] = {"avx512", "avx2", "baseline", "reference"};
-    const char *forced = getenv("FG_CPU_ISA"), *isa = NULL;
-    for (int i = 0; i < 4 && !isa; i++)
-        if (forced && *forced ? strcmp(forced, names[i]) == 0 : host_has(names[i]))
-            isa = names[i];
+    const instruction_set sets[] = {
+#ifdef __x86_64__
+        {"avx512", &fgi_avx512_set, __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")},
+        {"avx2", &fgi_avx2_set, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+#else
+        {"avx512", NULL, false},
+        {"avx2", NULL, false},
+#endif
+        {"baseline", &fgi_baseline_set, true},
+        {"reference", NULL, true},
+    };
+    const char *forced = getenv("FG_CPU_ISA");
+    const instruction_set *isa = NULL;
+    for (size_t i = 0; i < sizeof sets / sizeof *sets && !isa; i++)
+        if (forced && *forced ? strcmp(forced, sets[i].name) == 0 : sets[i].present)
+            isa = &sets[i];
     if (!isa) {
         fg_fail(device->context, FG_INVALID, "open: FG_CPU_ISA must be reference, baseline, avx2 or avx512");
         return;
     }
-    if (!host_has(isa)) {
-        fg_fail(device->context, FG_UNSUPPORTED, "open: FG_CPU_ISA asks for %s, which this processor lacks", isa);
+    if (!isa->present) {
+        fg_fail(device->context, FG_UNSUPPORTED, "open: FG_CPU_ISA asks for %s, which this processor lacks", isa->name);
         return;
     }
+    device->state = (void *)isa->kernels;
     device->backend = &cpu_backend;
     device->alignment = CACHE_LINE;
     (void)snprintf(device->name, sizeof device->name, "CPU, %d thread%s, %s", device->threads,
-                   device->threads == 1 ? "" : "s", isa);
+                   device->threads == 1 ? "" : "s", isa->name);
 }

@@ -1,9 +1,14 @@
 /* The entry points, each of which picks a kernel from one of the sets. */
 #include "kernels.h"
 
+static const fgi_kernel_set *set_for(const fgi_device *device, fg_dtype dtype) {
+    return !device->state || dtype == FG_F32 ? device->state : dtype == FG_F64 ? &fgi_f64_set : &fgi_narrow_set;
+}
+
 #define ENTRY_POINT(name, family)                                                                                      \
     void fgi_cpu_##name(fgi_device *device, const fgi_##family##_args *args) {                                         \
-        fgi_reference_##name(device, args);                                                                            \
+        const fgi_kernel_set *set = set_for(device, args->dtype);                                                      \
+        (set && set->name ? set->name : fgi_reference_##name)(device, args);                                           \
     }
 FGI_CPU_KERNELS(ENTRY_POINT)
 

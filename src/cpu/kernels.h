@@ -16,6 +16,15 @@
 #include "kernels/unary.h"
 #include "threads.h"
 
+/* One tensor's part of an optimizer step, with all that is the same for each element worked out. */
+typedef struct {
+    fg_dtype dtype;
+    const fgi_optimizer_args *options;
+    const fgi_update *tensor;
+    double rate, clip;
+    double first_correction, second_correction; /* AdamW's 1 - beta^t */
+} fgi_update_args;
+
 /* ROW(entry point, family): the kernels that every set has. */
 #define FGI_CPU_KERNELS(ROW)                                                                                           \
     ROW(conv_forward, conv)                                                                                            \
@@ -38,22 +47,25 @@
     ROW(ncrelu_merge, ncrelu)                                                                                          \
     ROW(unary, unary)                                                                                                  \
     ROW(binary, binary)                                                                                                \
-    ROW(reduce, reduce)
+    ROW(reduce, reduce)                                                                                                \
+    ROW(update, update)
 
 #define FGI_DECLARE_REFERENCE(name, family) void fgi_reference_##name(fgi_device *device, const fgi_##family##_args *a);
 FGI_CPU_KERNELS(FGI_DECLARE_REFERENCE)
 
+#define FGI_KERNEL_FIELD(name, family) void (*name)(fgi_device * device, const fgi_##family##_args *a);
+typedef struct {
+    FGI_CPU_KERNELS(FGI_KERNEL_FIELD)
+} fgi_kernel_set;
+
+/* The first three are f32. fgi_narrow_set, for bf16 and f16, has only the kernels that are worth a conversion. */
+extern const fgi_kernel_set fgi_avx512_set, fgi_avx2_set, fgi_baseline_set, fgi_f64_set, fgi_narrow_set;
+
+/* A CPU's device->state points to the f32 set that it runs, or is NULL for the reference. */
+
+void fgi_cpu_update(fgi_device *device, const fgi_update_args *args);
 void fgi_cpu_binary(fgi_device *device, const fgi_binary_args *args);
 void fgi_cpu_copy(fgi_device *device, const fgi_copy_args *args);
-
-/* One tensor's part of an optimizer step, with all that is the same for each element worked out. */
-typedef struct {
-    const fgi_optimizer_args *options;
-    const fgi_update *tensor;
-    double rate, clip;
-    double first_correction, second_correction; /* AdamW's 1 - beta^t */
-} fgi_update_args;
-void fgi_reference_update(fgi_device *device, const fgi_update_args *a);
 
 /* Stores channel c's moments and moves its running statistics; channel 0 also counts the batch. */
 void fgi_store_moments(const fgi_device *device, const fgi_moments *moments, fg_dtype wide, int64_t rows, int64_t c,

@@ -7,6 +7,7 @@ sources += files(
   'cross_entropy.c',
   'dirac.c',
   'dispatch.c',
+  'narrow.c',
   'optimizer.c',
   'threads.c',
   'reference/elementwise.c',
@@ -14,3 +15,34 @@ sources += files(
   'reference/product.c',
   'reference/window.c',
 )
+
+# The tuned kernels are compiled once for each set. None of these flags changes a result.
+tuned_sources = files(
+  'tuned/conv.c',
+  'tuned/dense.c',
+  'tuned/depthwise.c',
+  'tuned/dgmm.c',
+  'tuned/elementwise.c',
+  'tuned/fusion.c',
+  'tuned/gemm.c',
+  'tuned/grid.c',
+  'tuned/involution.c',
+  'tuned/links.c',
+  'tuned/matmul.c',
+  'tuned/pool.c',
+  'tuned/reduce.c',
+  'tuned/set.c',
+  'tuned/stage.c',
+  'tuned/winograd.c',
+)
+tuned_args = strict_args + ['-fno-math-errno', '-fno-trapping-math', '-ffp-contract=off', '-fopenmp-simd']
+tuned_sets = {'baseline': [], 'f64': ['-DFGI_DOUBLE']}
+if host_machine.cpu_family() == 'x86_64'
+  tuned_sets += {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f', '-mavx512dq', '-mfma']}
+endif
+foreach name, flags : tuned_sets
+  tuned = static_library(name, tuned_sources, c_args: tuned_args + flags + ['-DFGI_SET=' + name], pic: true,
+                         include_directories: private_includes, gnu_symbol_visibility: 'hidden',
+                         build_by_default: false)
+  objects += tuned.extract_all_objects(recursive: false)
+endforeach

@@ -22,14 +22,14 @@ void fgi_cpu_optimizer_step(fgi_device *device, const fgi_optimizer_args *args) 
     const double rate = fgi_scheduled_rate(*args->learning_rate, &args->schedule, *args->step);
     const double clip = args->max_norm > 0 ? args->max_norm / (norm + 1e-6) : 1;
     for (const fgi_update *u = args->host_updates; u < args->host_updates + args->count; u++) {
-        fgi_update_args update = {.options = args, .tensor = u, .rate = rate * u->rate_scale};
+        fgi_update_args update = {.dtype = u->dtype, .options = args, .tensor = u, .rate = rate * u->rate_scale};
         update.clip = clip > 1 ? 1 : clip;
         if (u->steps) {
             const double t = (double)++*u->steps;
             update.first_correction = 1 - pow(args->beta1, t);
             update.second_correction = 1 - pow(args->beta2, t);
         }
-        fgi_reference_update(device, &update);
+        fgi_cpu_update(device, &update);
     }
     ++*args->step;
 }

@@ -1,0 +1,98 @@
+#include "conv.h"
+
+void run_conv(fgi_device *device, conv_job *job, int64_t workspace, void (*task)(const void *job, fgi_task task)) {
+    const fgi_conv_args *a = job->args;
+    const grid *plan = &job->plan;
+    const int64_t weights = a->out_channels * tap_count(&a->window) * (a->window.channels / a->groups);
+    const int64_t other_ranges = job->backward && a->d_weight ? plan->ranges - 1 : 0;
+    job->workspace = new_parts(device, plan->split.threads, workspace);
+    job->other_d_weights = new_parts(device, other_ranges, other_ranges ? weights : 0);
+    const bool summed = job->backward ? a->norm.d_mean : a->moments.mean;
+    if (!job->workspace.data || !job->other_d_weights.data ||
+        !new_tally(device, &job->sums, summed, plan->ranges, plan->groups * plan->channels))
+        return;
+    fgi_run_tasks(plan->split, task, job);
+    add_parts(device, a->d_weight, weights, job->other_d_weights, other_ranges);
+    if (job->backward)
+        finish_norm_gradients(&job->sums, &a->norm);
+    else
+        finish_moments(device, &job->sums, &a->moments);
+}
+
+static void convolve(fgi_device *device, const fgi_conv_args *a, bool backward) {
+    conv_job job = {.args = a, .backward = backward};
+    const fgi_moments_args output = {REAL_TYPE, output_pixels(&a->window), a->out_channels, a->z, a->moments, a->dz,
+                                     NULL};
+    if (!normed_source(device, &job.x, a->x, a->window.channels, &a->norm) ||
+        (backward && !folded_source(device, &job.dz, &output)))
+        return;
+    if (a->groups == a->window.channels && a->groups == a->out_channels)
+        depthwise_conv(device, &job);
+    else if (suits_winograd(a))
+        winograd_conv(device, &job);
+    else
+        dense_conv(device, &job);
+}
+
+/* ---- A channel multiplier: the plain depthwise kernel, on a copy of x that repeats each channel ---- */
+
+typedef struct {
+    const real *from;
+    real *to;
+    int64_t times;
+} repeat_job;
+
+static void repeat_task(const void *job, fgi_task task) {
+    const repeat_job j = *(const repeat_job *)job;
+    for (int64_t i = task.begin; i < task.end; i++)
+        for (int64_t k = 0; k < j.times; k += LANES) /* what spills is overwritten, but for the end of the task */
+            store_some(j.to + i * j.times + k, splat(j.from[i]), (task.end - i) * j.times - k);
+}
+
+static void add_repeats_task(const void *job, fgi_task task) {
+    const repeat_job j = *(const repeat_job *)job;
+    for (int64_t first = task.begin; first < task.end; first += 256)
+        for (int64_t k = 0, end = lesser(first + 256, task.end); k < j.times; k++)
+            for (int64_t i = first; i < end; i++)
+                j.to[i] = j.from[i * j.times + k] + (k ? j.to[i] : 0);
+}
+
+static void convolve_repeated(fgi_device *device, const fgi_conv_args *a, bool backward) {
+    const int64_t pixels = input_pixels(&a->window), count = pixels * a->groups, times = a->out_channels / a->groups;
+    const bool reads_x = !backward || a->d_weight, writes_dx = backward && a->dx;
+    real *normed = new_parts(device, 1, a->norm.mean ? count : 0).data;
+    real *x = new_parts(device, 1, reads_x ? count * times : 0).data;
+    real *dx = new_parts(device, 1, writes_dx ? count * times : 0).data;
+    if (!normed || !x || !dx)
+        return;
+    fgi_affine_act_args norm = {REAL_TYPE,       pixels,      a->groups,   a->x,
+                                .norm = a->norm, .y = normed, .dy = a->dx, .dx = a->dx};
+    if (reads_x && a->norm.mean)
+        TUNED(affine_act_forward)(device, &norm);
+    if (reads_x)
+        fgi_parallel(device, count, 4 * times, repeat_task, &(repeat_job){a->norm.mean ? normed : a->x, x, times});
+    fgi_conv_args plain = *a;
+    plain.groups = plain.window.channels = a->out_channels;
+    plain.norm = (fgi_norm){0};
+    plain.x = x;
+    plain.dx = writes_dx ? dx : NULL;
+    convolve(device, &plain, backward);
+    if (!writes_dx || fg_error(device->context) != FG_OK)
+        return;
+    fgi_parallel(device, count, 4 * times, add_repeats_task, &(repeat_job){dx, a->dx, times});
+    norm.y = NULL;
+    if (a->norm.mean)
+        TUNED(affine_act_backward)(device, &norm);
+}
+
+static bool has_multiplier(const fgi_conv_args *a) {
+    return a->groups > 1 && a->groups == a->window.channels && a->out_channels > a->groups;
+}
+
+void TUNED(conv_forward)(fgi_device *device, const fgi_conv_args *a) {
+    (has_multiplier(a) ? convolve_repeated : convolve)(device, a, false);
+}
+
+void TUNED(conv_backward)(fgi_device *device, const fgi_conv_args *a) {
+    (has_multiplier(a) ? convolve_repeated : convolve)(device, a, true);
+}

@@ -1,0 +1,257 @@
+/* Any convolution, as matrix products over a block of output pixels at a time. With the block's windows gathered
+ * into columns [pixels, taps * channels], which for a 1x1 convolution are just its normed pixels:
+ *     z = columns * weight^T        d_columns = dz * weight        d_weight += dz^T * columns */
+#include "conv.h"
+#include "gemm.h"
+
+enum { BLOCK_PIXELS = 16 * TILE_ROWS, BLOCK_OUTPUTS = 256, WIDEST = 512 };
+
+static bool keeps_pixels(const fgi_axis *axis) {
+    return axis->kernel == 1 && axis->stride == 1 && axis->padding == 0;
+}
+
+static bool is_pointwise(const fgi_window *window) {
+    return keeps_pixels(&window->h) && keeps_pixels(&window->w);
+}
+
+/* Rows of a block of columns, and the channels of x that they hold for each tap. */
+typedef struct {
+    real *data;
+    int64_t pitch;
+    slice channels;
+} columns;
+
+static void clear_rows(real *to, int64_t rows, int64_t pitch, int64_t count) {
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t c = 0; c < count; c += LANES)
+            store(to + row * pitch + c, splat(0));
+}
+
+static void add_to_pixels(real *dx, int64_t channels, run pixels, const real *from, const columns *block) {
+    const int64_t count = block->channels.count, pitch = block->pitch;
+    for (int64_t p = 0; p < pixels.count; p++) {
+        real *to = dx + (pixels.first + p * pixels.step) * channels + block->channels.first;
+        for (int64_t c = 0; c < count; c += LANES)
+            store_some(to + c, load_some(to + c, count - c) + load(from + p * pitch + c), count - c);
+    }
+}
+
+/* The first output from begin to end whose tap reads this input or a later one. */
+static int64_t first_reaching(const fgi_axis *axis, int64_t tap, int64_t input, int64_t begin, int64_t end) {
+    const int64_t distance = greater(input + axis->padding - tap * axis->dilation, 0);
+    return lesser(greater(divide_up(distance, axis->stride), begin), end);
+}
+
+/* Fills the columns of count output pixels from x; or, given dx, adds them to the pixels that they came from.
+ * Taps are written in order, since each may spill into the next. */
+static void move_columns(const conv_job *job, int64_t first, int64_t count, const columns *block, real *dx) {
+    const fgi_axis *h = &job->args->window.h, *w = &job->args->window.w;
+    const int64_t width = block->channels.count, pitch = block->pitch;
+    for (int64_t done = 0, length; done < count; done += length) {
+        const int64_t row = (first + done) / w->out, begin = (first + done) % w->out;
+        const int64_t image = row / h->out, output_y = row % h->out;
+        length = lesser(w->out - begin, count - done);
+        real *at = block->data + done * pitch;
+        for (int64_t kh = 0; kh < h->kernel; kh++)
+            for (int64_t kw = 0, y = tap_input(h, output_y, kh); kw < w->kernel; kw++, at += width) {
+                const int64_t inside = first_reaching(w, kw, 0, begin, begin + length);
+                const int64_t beyond = y < 0 ? inside : first_reaching(w, kw, w->in, inside, begin + length);
+                const run pixels = {(image * h->in + y) * w->in + tap_input(w, inside, kw), beyond - inside, w->stride};
+                if (dx) {
+                    add_to_pixels(dx, job->x.channels, pixels, at + (inside - begin) * pitch, block);
+                    continue;
+                }
+                clear_rows(at, inside - begin, pitch, width);
+                read_pixels(&job->x, pixels, block->channels, at + (inside - begin) * pitch, pitch);
+                clear_rows(at + (beyond - begin) * pitch, begin + length - beyond, pitch, width);
+            }
+    }
+}
+
+static void gather(const conv_job *job, int64_t first, int64_t count, const columns *block) {
+    if (is_pointwise(&job->args->window))
+        read_pixels(&job->x, (run){first, count, 1}, block->channels, block->data, block->pitch);
+    else
+        move_columns(job, first, count, block, NULL);
+}
+
+/* With room for the last tap to spill. */
+static int64_t columns_pitch(const fgi_window *window, int64_t channels) {
+    return pitch_for((tap_count(window) - 1) * channels + round_up(channels, LANES));
+}
+
+/* The next block of a range: all of them are about as long, and whole tiles. */
+static int64_t block_length(int64_t left, int64_t most) {
+    return lesser(round_up(divide_up(left, divide_up(left, most)), TILE_ROWS), left);
+}
+
+/* ---- Forward ---- */
+
+typedef struct {
+    int64_t depth, pixels, pitch, size;
+    real *weight, *columns;
+} forward_space;
+
+static forward_space lay_out_forward(const conv_job *job, real *workspace) {
+    const fgi_conv_args *a = job->args;
+    const int64_t inputs = a->window.channels / a->groups;
+    carver space = {workspace, 0};
+    forward_space s = {.depth = tap_count(&a->window) * inputs, .pitch = columns_pitch(&a->window, inputs)};
+    s.pixels = s.depth > 640 ? BLOCK_PIXELS / 2 : BLOCK_PIXELS;
+    s.weight = carve(&space, packed_size(s.depth, job->plan.width));
+    s.columns = carve(&space, s.pixels * s.pitch);
+    s.size = space.used;
+    return s;
+}
+
+static void forward_task(const void *data, fgi_task task) {
+    const conv_job *job = data;
+    const fgi_conv_args *a = job->args;
+    const cell at = cell_of(&job->plan, task.index);
+    const forward_space s = lay_out_forward(job, part(job->workspace, task.thread));
+    const int64_t inputs = a->window.channels / a->groups;
+    const columns block = {s.columns, s.pitch, {at.group * inputs, inputs}};
+    const strided weight = {(const real *)a->weight + at.channels.first * s.depth, 1, s.depth};
+    product z = {.n = at.channels.count, .k = s.depth, .a = {block.data, block.pitch, 1}, .c_pitch = a->out_channels};
+    z.b = pack(s.weight, weight, z.k, z.n);
+    z.start = a->bias ? (const real *)a->bias + at.channels.first : NULL;
+    for (int64_t first = at.begin; first < at.end; first += z.m) {
+        z.m = block_length(at.end - first, s.pixels);
+        z.c = (real *)a->z + first * a->out_channels + at.channels.first;
+        gather(job, first, z.m, &block);
+        gemm(&z);
+        measure(&job->sums, &at, a->z, first, z.m);
+    }
+}
+
+/* ---- Backward: a task has all taps of its slice of channels, so its weight is [outputs, taps * slice] ---- */
+
+typedef struct {
+    int64_t outputs, pitch, dz_pitch, size;
+    real *weight, *d_weight, *columns, *dz;
+} backward_space;
+
+static backward_space lay_out_backward(const conv_job *job, real *workspace) {
+    const fgi_conv_args *a = job->args;
+    carver space = {workspace, 0};
+    backward_space s = {.outputs = a->out_channels / a->groups, .pitch = columns_pitch(&a->window, job->plan.width)};
+    s.dz_pitch = pitch_for(lesser(s.outputs, BLOCK_OUTPUTS));
+    s.weight = carve(&space, a->dx ? packed_size(s.outputs, tap_count(&a->window) * job->plan.width) : 0);
+    s.d_weight = carve(&space, s.outputs * s.pitch);
+    s.columns = carve(&space, 2 * s.pitch * BLOCK_PIXELS);
+    s.dz = carve(&space, BLOCK_PIXELS * s.dz_pitch);
+    s.size = space.used;
+    return s;
+}
+
+/* Copies a cell's part of an array laid out as the weight to the workspace's d_weight, or back. */
+static void move_weight(const conv_job *job, const cell *at, const backward_space *s, const real *from, real *to) {
+    const int64_t taps = tap_count(&job->args->window), inputs = job->plan.channels, width = at->channels.count;
+    for (int64_t o = 0; o < s->outputs; o++)
+        for (int64_t tap = 0; tap < taps; tap++) {
+            const int64_t i = ((at->group * s->outputs + o) * taps + tap) * inputs + at->channels.first % inputs;
+            real *own = s->d_weight + o * s->pitch + tap * width;
+            memcpy(to ? to + i : own, to ? own : from + i, (size_t)width * sizeof(real));
+        }
+}
+
+static panels pack_weight(const conv_job *job, const cell *at, const backward_space *s) {
+    const int64_t taps = tap_count(&job->args->window), inputs = job->plan.channels;
+    strided from = {s->d_weight, s->pitch, 1};
+    if (taps > 1)
+        move_weight(job, at, s, job->args->weight, NULL);
+    else
+        from = (strided){
+            (const real *)job->args->weight + at->group * s->outputs * inputs + at->channels.first % inputs, inputs, 1};
+    return pack(s->weight, from, s->outputs, taps * at->channels.count);
+}
+
+/* Both products of one block, from one reading of dz. d_columns has all but a, k and start. */
+static void multiply_block(const conv_job *job, const cell *at, const backward_space *s, int64_t first,
+                           product d_columns, bool is_first) {
+    const real *weight = d_columns.b.data;
+    product d_weight = {.n = d_columns.n, .k = d_columns.m, .a = {s->dz, 1, s->dz_pitch}};
+    d_weight.b = as_panels(s->columns, s->pitch);
+    d_weight.c_pitch = d_weight.start_pitch = s->pitch;
+    d_columns.a = (strided){s->dz, s->dz_pitch, 1};
+    d_columns.start_pitch = d_columns.c_pitch;
+    for (int64_t o = 0; o < s->outputs; o += BLOCK_OUTPUTS) {
+        const slice outputs = {at->group * s->outputs + o, lesser(BLOCK_OUTPUTS, s->outputs - o)};
+        read_pixels(&job->dz, (run){first, d_columns.m, 1}, outputs, s->dz, s->dz_pitch);
+        if (job->args->d_weight) {
+            d_weight.m = outputs.count;
+            d_weight.c = s->d_weight + o * s->pitch;
+            d_weight.start = is_first ? NULL : d_weight.c;
+            gemm(&d_weight);
+        }
+        if (job->args->dx) {
+            d_columns.k = outputs.count;
+            d_columns.b.data = weight + o * d_columns.b.row;
+            d_columns.start = o ? d_columns.c : NULL;
+            gemm(&d_columns);
+        }
+    }
+}
+
+/* Windows overlap, so where d_columns are added to dx a task takes whole images. */
+static int64_t pixels_per_unit(const fgi_conv_args *a) {
+    return a->dx && !is_pointwise(&a->window) ? a->window.h.out * a->window.w.out : 1;
+}
+
+/* Adds a block to dx. An image is cleared when the first block reaches it, and goes through the norm after the last. */
+static void scatter(const conv_job *job, const cell *at, int64_t first, int64_t count, const columns *block) {
+    const fgi_conv_args *a = job->args;
+    const int64_t outputs = pixels_per_unit(a), inputs = a->window.h.in * a->window.w.in;
+    for (int64_t p = divide_up(first, outputs) * inputs; p < divide_up(first + count, outputs) * inputs; p++)
+        clear((real *)a->dx + p * a->window.channels + at->channels.first, at->channels.count);
+    move_columns(job, first, count, block, a->dx);
+    const int64_t finished = (first + count) / outputs - first / outputs;
+    through_norm(&job->sums, at, &job->x, a->dx, first / outputs * inputs, finished * inputs);
+}
+
+static void backward_task(const void *data, fgi_task task) {
+    const conv_job *job = data;
+    const fgi_conv_args *a = job->args;
+    const cell at = cell_of(&job->plan, task.index);
+    const backward_space s = lay_out_backward(job, part(job->workspace, task.thread));
+    const bool in_place = a->dx && is_pointwise(&a->window);
+    const columns block = {s.columns, s.pitch, at.channels};
+    const columns d_block = {s.columns + BLOCK_PIXELS * s.pitch, s.pitch, at.channels};
+    product d_columns = {.n = tap_count(&a->window) * at.channels.count};
+    d_columns.c_pitch = in_place ? a->window.channels : s.pitch;
+    if (a->dx)
+        d_columns.b = pack_weight(job, &at, &s);
+    const int64_t begin = at.begin * pixels_per_unit(a), end = at.end * pixels_per_unit(a);
+    for (int64_t first = begin; first < end; first += d_columns.m) {
+        d_columns.m = block_length(end - first, BLOCK_PIXELS);
+        d_columns.c = in_place ? (real *)a->dx + first * a->window.channels + at.channels.first : d_block.data;
+        if (a->d_weight)
+            gather(job, first, d_columns.m, &block);
+        multiply_block(job, &at, &s, first, d_columns, first == begin);
+        if (in_place)
+            through_norm(&job->sums, &at, &job->x, a->dx, first, d_columns.m);
+        else if (a->dx)
+            scatter(job, &at, first, d_columns.m, &d_block);
+    }
+    if (a->d_weight)
+        move_weight(job, &at, &s, NULL, d_weight_of(job, at.range));
+}
+
+void dense_conv(fgi_device *device, const conv_job *given) {
+    conv_job job = *given;
+    const fgi_conv_args *a = job.args;
+    const int64_t pixels = output_pixels(&a->window), taps = tap_count(&a->window);
+    const int64_t inputs = a->window.channels / a->groups, outputs = a->out_channels / a->groups;
+    if (job.backward) {
+        const int64_t unit = pixels_per_unit(a), grain = taps > 1 ? LINE : PANEL;
+
+        job.plan =
+            plan_grid(device, (grid_request){pixels / unit, a->groups, inputs, WIDEST / taps, grain, 24 / (double)unit,
+                                             4 / (double)taps, (double)(unit * taps * (outputs + 8)) / 8});
+        run_conv(device, &job, lay_out_backward(&job, NULL).size, backward_task);
+    } else {
+        job.plan = plan_grid(device, (grid_request){pixels, a->groups, outputs, WIDEST, PANEL, 16, 6,
+                                                    (double)(taps * inputs + 16) / 16});
+        run_conv(device, &job, lay_out_forward(&job, NULL).size, forward_task);
+    }
+}

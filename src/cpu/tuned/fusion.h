@@ -1,0 +1,62 @@
+/* What rides along with a kernel: a norm or the moments' gradients as it loads, and sums by channel over the block
+ * that it has just stored, while that is in cache. */
+#ifndef FGI_CPU_FUSION_H
+#define FGI_CPU_FUSION_H
+
+#include "tuned.h"
+
+/* An array that is read as clamp((x - centre) * scale + shift + addend, low, high), with vectors by channel.
+ * That is a norm with its residual and activation, and also dz with the moments' gradients folded in.
+ * Without scale it is x as it is. A bound of NaN is none. */
+typedef struct {
+    const real *x, *addend;
+    int64_t channels;
+    const real *centre, *scale, *shift;
+    real low, high;
+    int64_t lead; /* LEAD, in whole pixels */
+} source;
+
+/* count pixels, step apart */
+typedef struct {
+    int64_t first, count, step;
+} run;
+
+/* Sums by channel in double, with a set for each range of pixels. data is NULL if they are not wanted. */
+typedef struct {
+    double *data;
+    int64_t channels, ranges;
+} tally;
+
+INLINE vec affine(const source *s, vec x, int64_t c, int64_t count) {
+    return madd(x - load_some(s->centre + c, count), load_some(s->scale + c, count), load_some(s->shift + c, count));
+}
+
+/* The value of a source with no addend, from its x in count channels from c on. */
+INLINE vec normed(const source *s, vec x, int64_t c, int64_t count) {
+    return s->scale ? clamp(affine(s, x, c, count), splat(s->low), splat(s->high)) : x;
+}
+
+#define normed_source TUNED(normed_source)
+#define folded_source TUNED(folded_source)
+#define read_pixels TUNED(read_pixels)
+#define new_tally TUNED(new_tally)
+#define measure TUNED(measure)
+#define finish_moments TUNED(finish_moments)
+#define through_norm TUNED(through_norm)
+#define finish_norm_gradients TUNED(finish_norm_gradients)
+
+/* Those that return bool are false if there was no memory. */
+bool normed_source(fgi_device *device, source *s, const void *x, int64_t channels, const fgi_norm *norm);
+bool folded_source(fgi_device *device, source *s, const fgi_moments_args *a);
+/* Into a workspace: each row is written in whole vectors, filled up with zeros. */
+void read_pixels(const source *s, run pixels, slice channels, real *to, int64_t pitch);
+
+bool new_tally(fgi_device *device, tally *t, bool wanted, int64_t ranges, int64_t channels);
+/* Adds count pixels of z, from first on, to the moments of a cell. */
+void measure(const tally *t, const cell *at, const real *z, int64_t first, int64_t count);
+void finish_moments(const fgi_device *device, const tally *t, const fgi_moments *moments);
+/* Turns those pixels of dx, in place, from the gradient of the source's value into that of its x. */
+void through_norm(const tally *t, const cell *at, const source *s, real *dx, int64_t first, int64_t count);
+void finish_norm_gradients(const tally *t, const fgi_norm *norm);
+
+#endif

@@ -1,0 +1,208 @@
+/* The vector layer: all that differs between the tuned sets. The build names the set in FGI_SET, picks its
+ * instructions with compiler flags, and defines FGI_DOUBLE for the f64 set, which has only the portable forms. */
+#ifndef FGI_CPU_VECTOR_H
+#define FGI_CPU_VECTOR_H
+
+#include "cpu/threads.h"
+#include <string.h>
+
+#ifdef FGI_DOUBLE
+typedef double real;
+typedef int64_t lane_bits;
+#define REAL_TYPE FG_F64
+#else
+typedef float real;
+typedef int32_t lane_bits;
+#define REAL_TYPE FG_F32
+#endif
+
+#if defined(__AVX512F__) && !defined(FGI_DOUBLE)
+#include <immintrin.h>
+#define X86(name) _mm512_##name##_ps
+#define LANES 16
+#define REGISTERS 32
+#elif defined(__AVX2__) && defined(__FMA__) && !defined(FGI_DOUBLE)
+#include <immintrin.h>
+#define X86(name) _mm256_##name##_ps
+#define LANES 8
+#define REGISTERS 16
+#else
+#ifdef FGI_DOUBLE
+#define LANES 2
+#else
+#define LANES 4
+#endif
+#ifdef __aarch64__
+#include <arm_neon.h>
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+#endif
+
+/* A comparison of two vecs gives a mask, with all bits set in the lanes where it holds. */
+typedef real vec __attribute__((vector_size(LANES * sizeof(real))));
+typedef lane_bits mask __attribute__((vector_size(LANES * sizeof(real))));
+typedef real unaligned_vec __attribute__((vector_size(LANES * sizeof(real)), aligned(sizeof(real))));
+
+/* For a function whose constant arguments must reach its loops, so that its arrays become registers. */
+#define INLINE static inline __attribute__((always_inline))
+/* for (i = 0; i < count; i++), where count is a small constant */
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int64_t i = 0; i < (count); i++) // NOLINT(*-macro-parentheses)
+
+INLINE vec splat(real value) {
+    return value - (vec){0};
+}
+
+INLINE vec load(const real *from) {
+    return *(const unaligned_vec *)from;
+}
+
+INLINE void store(real *to, vec value) {
+    *(unaligned_vec *)to = value;
+}
+
+#if LANES == 8
+INLINE __m256i first_lanes(int64_t count) {
+    return (__m256i)((mask){0, 1, 2, 3, 4, 5, 6, 7} < (lane_bits)count);
+}
+#endif
+
+/* These two touch only the first `count` elements, if that is less than LANES; the other lanes load as 0. */
+INLINE vec load_some(const real *from, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1))
+        return load(from);
+#if LANES == 16
+    return _mm512_maskz_loadu_ps((__mmask16)((1u << count) - 1), from);
+#elif LANES == 8
+    return _mm256_maskload_ps(from, first_lanes(count));
+#elif LANES == 4
+    return (vec){from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+#else
+    return (vec){from[0], 0};
+#endif
+}
+
+INLINE void store_some(real *to, vec value, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) {
+        store(to, value);
+        return;
+    }
+#if LANES == 16
+    _mm512_mask_storeu_ps(to, (__mmask16)((1u << count) - 1), value);
+#elif LANES == 8
+    _mm256_maskstore_ps(to, first_lanes(count), value);
+#else
+    for (int lane = 0; lane < LANES - 1; lane++)
+        if (lane < count)
+            to[lane] = value[lane];
+#endif
+}
+
+/* Stops the compiler from loading a value again for each use, which it takes to be free. */
+INLINE vec in_register(vec value) {
+#ifdef X86
+    __asm__("" : "+v"(value));
+#endif
+    return value;
+}
+
+/* Asks for the cache line this many elements on, which need not be inside the array. */
+INLINE void prefetch(const real *from, int64_t distance) {
+    __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)distance * sizeof(real))); // NOLINT(*-int-to-ptr)
+}
+
+/* a * b + c */
+INLINE vec madd(vec a, vec b, vec c) {
+#if defined(X86)
+    return X86(fmadd)(a, b, c);
+#elif defined(__aarch64__) && LANES == 4
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE vec choose(mask which, vec yes, vec no) {
+    return (vec)((which & (mask)yes) | (~which & (mask)no));
+}
+
+INLINE vec zero_where(mask which, vec value) {
+    return (vec)(~which & (mask)value);
+}
+
+/* A NaN value goes through, and a NaN bound is no bound. */
+INLINE vec clamp(vec value, vec low, vec high) {
+#ifdef X86
+    return X86(min)(high, X86(max)(low, value));
+#else
+    return choose(value < low, low, choose(value > high, high, value));
+#endif
+}
+
+/* One byte for each of the first count lanes. */
+INLINE mask load_bytes(const uint8_t *from, int64_t count) {
+#if LANES == 16
+    if (count >= LANES)
+        return (mask)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
+#elif LANES == 8
+    if (count >= LANES)
+        return (mask)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+#endif
+    mask lanes = {0};
+    for (int lane = 0; lane < LANES && lane < count; lane++)
+        lanes[lane] = from[lane];
+    return lanes;
+}
+
+INLINE void store_bytes(uint8_t *to, mask lanes, int64_t count) {
+    for (int lane = 0; lane < LANES && lane < count; lane++)
+        to[lane] = (uint8_t)lanes[lane];
+}
+
+/* SHUFFLE takes lanes from a and b, which are numbered in one run. Pair i of its result is lanes i * step + first
+ * and i * step + second. */
+#define JOIN_NOW(a, b) a##b
+#define JOIN(a, b) JOIN_NOW(a, b)
+#define LANES_2(first, second, step) (first), (second)
+#define LANES_4(f, s, step) LANES_2(f, s, step), LANES_2((f) + (step), (s) + (step), step)
+#define LANES_8(f, s, step) LANES_4(f, s, step), LANES_4((f) + 2 * (step), (s) + 2 * (step), step)
+#define LANES_16(f, s, step) LANES_8(f, s, step), LANES_8((f) + 4 * (step), (s) + 4 * (step), step)
+#ifdef __clang__
+#define SHUFFLE(a, b, first, second, step) __builtin_shufflevector(a, b, JOIN(LANES_, LANES)(first, second, step))
+#else
+#define SHUFFLE(a, b, first, second, step) __builtin_shuffle(a, b, (mask){JOIN(LANES_, LANES)(first, second, step)})
+#endif
+#define ZIP(a, b, lane) SHUFFLE(a, b, lane, (lane) + LANES, 1)  /* interleaves them, from this lane of each */
+#define PAIRS(a, first, second) SHUFFLE(a, a, first, second, 2) /* rearranges each pair of lanes */
+
+INLINE void transpose(vec rows[LANES]) {
+#pragma GCC unroll 16
+    for (int round = 1; round < LANES; round *= 2) {
+        vec zipped[LANES];
+        UNROLLED (i, LANES / 2) {
+            zipped[2 * i] = ZIP(rows[i], rows[i + LANES / 2], 0);
+            zipped[2 * i + 1] = ZIP(rows[i], rows[i + LANES / 2], LANES / 2);
+        }
+        UNROLLED (i, LANES)
+            rows[i] = zipped[i];
+    }
+}
+
+/* Lane i of the result is the sum of the lanes of rows[i]. Spoils rows. */
+INLINE vec sum_each(vec rows[LANES]) {
+#pragma GCC unroll 16
+    for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLLED (i, half)
+            rows[i] = ZIP(rows[i], rows[i + half], 0) + ZIP(rows[i], rows[i + half], LANES / 2);
+    return rows[0];
+}
+
+INLINE real sum_lanes(vec value) {
+    real sum = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        sum += value[lane];
+    return sum;
+}
+
+#endif
