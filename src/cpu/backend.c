@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <time.h>
 
 enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
 
@@ -68,6 +69,13 @@ static void cpu_check_loss(fgi_device *device, fg_dtype dtype, const void *loss)
         device->words->fault.kind = FGI_LOSS_NOT_FINITE;
 }
 
+static void cpu_stamp_time(fgi_device *device, int64_t *nanoseconds) {
+    (void)device;
+    struct timespec now;
+    (void)clock_gettime(CLOCK_MONOTONIC, &now);
+    *nanoseconds = (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
 static const fgi_backend cpu_backend = {
     .close = cpu_close,
     .allocate = cpu_allocate,
@@ -79,6 +87,7 @@ static const fgi_backend cpu_backend = {
     .copy = fgi_cpu_copy,
     .binary = fgi_cpu_binary,
     .check_loss = cpu_check_loss,
+    .stamp_time = cpu_stamp_time,
 };
 
 typedef struct {
