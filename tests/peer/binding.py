@@ -60,7 +60,7 @@ def result_type(name):
 
 
 class Library:
-    """fg.relu(x) calls fg_relu. A result that is neither a tensor nor named in result_type means nothing."""
+    """fg.relu(x) calls fg_relu. A scope passes for a tensor; any other result that result_type lacks means nothing."""
 
     def __init__(self):
         self.library = ctypes.CDLL(str(BUILD / "libfusegrad.so"))

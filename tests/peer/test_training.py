@@ -101,6 +101,7 @@ class Models(Training):
     def test_two_steps(self):
         for name, (build, (channels, _, _), _) in MODELS.items():
             with self.subTest(name):
+                self.setUp()
                 net, module = build(channels, 7), fg.model_new(self.context, name.encode(), channels, 7)
                 tensors = self.copy_state(module, net)
                 side = 12 if name.startswith("diracnet") else 28 if name.endswith("small") else 45
@@ -109,8 +110,10 @@ class Models(Training):
                 fg.optimizer_add_module(optimizer, module, group_options(weight_decay=5e-4))
                 fg.set_schedule(optimizer, schedule_options(decay=COSINE, steps=2))
                 for images, labels in batches:
+                    scope = fg.scope_begin(self.context)
                     fg.backward(fg.cross_entropy(fg.forward(module, self.ours(images)), self.ours(labels), None))
                     fg.optimizer_step(optimizer)
+                    fg.scope_end(scope)
                 self.assert_trains_alike(net, batches, {name: self.read(x) for name, x in tensors.items()})
                 fg.set_training(module, False)
                 self.assert_equal(fg.forward(module, self.ours(images)), net.eval()(images), 1e-6, "logits")
