@@ -147,6 +147,7 @@ static const fgi_backend backend = {
     .copy = fgi_cuda_copy,
     .binary = fgi_cuda_binary,
     .check_loss = fgi_cuda_check_loss,
+    .stamp_time = fgi_cuda_stamp_time,
     .stream = current_stream,
     .capture_begin = capture_begin,
     .capture_end = capture_end,

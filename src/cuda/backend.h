@@ -11,6 +11,7 @@ void fgi_cuda_random(fgi_device *device, const fgi_random_args *args);
 void fgi_cuda_copy(fgi_device *device, const fgi_copy_args *args);
 void fgi_cuda_binary(fgi_device *device, const fgi_binary_args *args);
 void fgi_cuda_check_loss(fgi_device *device, fg_dtype dtype, const void *loss);
+void fgi_cuda_stamp_time(fgi_device *device, int64_t *nanoseconds);
 
 /* Any one kernel, to ask which of the compiled architectures the GPU runs. */
 const void *fgi_cuda_sample_kernel(void);

@@ -1,4 +1,4 @@
-/* Strided copies with a cast, and the two kernels that make values from nothing. */
+/* Strided copies with a cast, and the kernels that make values from nothing. */
 #include "backend.h"
 #include "kernels/random.h"
 #include "walk.cuh"
@@ -223,6 +223,11 @@ __global__ void advance_kernel(fg_random_state *state, int64_t count) {
     state->position += count;
 }
 
+__global__ void clock_kernel(int64_t *nanoseconds) {
+    await_previous_kernel();
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*nanoseconds));
+}
+
 } // namespace
 } // namespace fgi
 
@@ -251,6 +256,10 @@ void fgi_cuda_fill(fgi_device *device, fg_dtype dtype, void *y, int64_t count, d
 void fgi_cuda_random(fgi_device *device, const fgi_random_args *args) {
     launch(device, random_kernel, thread_for_each(args->count), *args, &device->words->random);
     launch(device, advance_kernel, {1, 1}, &device->words->random, args->count);
+}
+
+void fgi_cuda_stamp_time(fgi_device *device, int64_t *nanoseconds) {
+    launch(device, clock_kernel, {1, 1}, nanoseconds);
 }
 
 const void *fgi_cuda_sample_kernel(void) {

@@ -60,7 +60,6 @@ sources += files(
   'feed.c',
   'nvrtc.c',
   'runtime.c',
-  'unwritten.c',
 )
 kernels = [
   'batch',
