@@ -43,7 +43,7 @@ static const fg_value_info *describe(described *value, const fg_node *node, int 
 }
 
 static void visit_node(const fg_node *node, void (*visit)(const fg_node_info *node, void *user), void *user) {
-    const size_t most = (size_t)(node->input_count + node->op.outputs + node->saved_count);
+    const size_t most = (size_t)node->input_count + (size_t)node->op.outputs + (size_t)node->saved_count;
     described *values = fgi_calloc(node->context, most, sizeof *values);
     const fg_value_info **list = fgi_calloc(node->context, most, sizeof(const fg_value_info *));
     if (values && list) {

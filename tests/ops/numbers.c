@@ -31,8 +31,11 @@ DeviceTest(numbers, a_large_mean_does_not_cancel_the_variance) {
         const fg_shape shape = FG_SHAPE(4, kinds[i].channels, kinds[i].side, kinds[i].side);
         const fg_tensor weight = identity(fg, kinds[i].channels, kinds[i].channels / kinds[i].groups, kinds[i].kernel);
         const fg_window_options *window = FG_WINDOW(.padding = kinds[i].kernel / 2, .groups = kinds[i].groups);
-        const fg_measured m =
-            fg_conv2d_fused(fg_broadcast_to(x, shape), weight, FG_NONE, window, FG_FUSION(.measure = true));
+        /* Winograd's sums round 10000 by more than 0.001, so there the large mean comes from the bias. */
+        const bool by_bias = kinds[i].groups == 1 && kinds[i].kernel == 3;
+        const fg_tensor bias = by_bias ? fg_full(fg, FG_F32, FG_SHAPE(kinds[i].channels), 10000) : FG_NONE;
+        const fg_tensor images = fg_broadcast_to(by_bias ? fg_add_scalar(x, -10000) : x, shape);
+        const fg_measured m = fg_conv2d_fused(images, weight, bias, window, FG_FUSION(.measure = true));
         const fg_norm_options *norm = FG_NORM(.mean = m.mean, .variance = m.variance);
         const fg_tensor read = fg_conv2d_fused(m.z, weight, FG_NONE, window, FG_FUSION(.input_norm = norm)).z;
         const char *difference = tensors_differ(read, fg_broadcast_to(expected, shape), 0.001 / 1.3416);
