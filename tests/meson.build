@@ -10,6 +10,7 @@ test_includes = include_directories('.', '../cli')
 test_args = ['-DSOURCE_ROOT="@0@"'.format(meson.project_source_root()),
              '-DBUILD_ROOT="@0@"'.format(meson.project_build_root())]
 subdir('cuda')
+subdir('engine')
 subdir('ops')
 
 tests = executable('tests', test_sources, c_args: test_args, include_directories: test_includes,

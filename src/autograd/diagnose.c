@@ -45,7 +45,7 @@ static fg_gradcheck_cause find_cause(const fgi_probe probes[], int64_t count, bo
     for (const fgi_probe *probe = probes; probe < probes + count; probe++)
         if (probe->verdict != FGI_LEFT_OUT)
             residual = fmax(residual, fabs(probe->analytic - *factor * probe->numeric));
-    if (residual < 0.05 * fmin(mismatch, largest))
+    if (residual < 0.2 * fmin(mismatch, largest))
         return *factor == 0 ? FG_CAUSE_MISSING : fabs(*factor + 1) < close_enough ? FG_CAUSE_SIGN : FG_CAUSE_FACTOR;
     return by_element && is_permutation(probes, count, fmin(largest, 10 * mismatch)) ? FG_CAUSE_PERMUTATION
                                                                                      : FG_CAUSE_UNKNOWN;

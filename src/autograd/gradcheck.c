@@ -23,6 +23,7 @@ typedef struct {
     size_t outputs;
     int64_t size; /* the elements of all outputs together, and of each array below */
     double *w, *centre, *above, *below;
+    double typical_output; /* a change far smaller than this can be rounded away inside f */
 } checker;
 
 /* From 0.5 to 1.5 in size, of either sign: no weight is so small that it hides an error. */
@@ -30,6 +31,13 @@ static double random_weight(checker *c) {
     c->noise = c->noise * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
     const double size = 0.5 + (double)(c->noise >> 40 & 0x3FFFFF) * 0x1p-22;
     return c->noise >> 63 ? -size : size;
+}
+
+static double root_mean_square(const double *values, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += isfinite(values[i]) ? values[i] * values[i] : 0;
+    return count > 0 ? sqrt(sum / (double)count) : 0;
 }
 
 static double *read_new(checker *c, fg_tensor x) {
@@ -149,6 +157,7 @@ static estimate difference(checker *c, const subject *s, double h) {
         evaluate_at(c, s->input, s->moved, side > 0 ? c->above : c->below);
     }
     const double epsilon = c->dtype == FG_F32 ? FLT_EPSILON : DBL_EPSILON;
+    e.rounding = c->typical_output * 4 * epsilon / h;
     for (int64_t k = 0; k < c->size; k++) {
         const double y = c->centre[k], up = c->above[k], down = c->below[k];
         if (up == down && (up == y || !isfinite(y)))
@@ -160,6 +169,12 @@ static estimate difference(checker *c, const subject *s, double h) {
         e.rounding += fabs(c->w[k] * y) * 4 * epsilon / h;
     }
     return e;
+}
+
+/* Below 1 if two steps find much the same gap between backward and the differences. */
+static double unsteadiness(estimate shorter, estimate longer) {
+    const double gap = shorter.analytic - shorter.numeric;
+    return 4 * fabs(gap - (longer.analytic - longer.numeric)) / fabs(gap);
 }
 
 /* A step that is too long crosses kinks and curves, and one that is too short drowns in rounding, so a point that
@@ -176,7 +191,8 @@ static fgi_probe probe(checker *c, const subject *s, double h) {
         const double scale = fmax(fmax(fabs(e.analytic), fabs(e.numeric)), 0.01 * s->typical_slope);
         tried[rung] = (fgi_probe){e.analytic, e.numeric,
                                   e.analytic == e.numeric ? 0 : fabs(e.analytic - e.numeric) / scale, FGI_AGREES};
-        if (tried[rung].error <= c->options.tolerance || c->fg->status != FG_OK)
+        const bool by_chance = rung > 2 && unsteadiness(ladder[1], ladder[2]) < 1; /* curvature may cancel an error */
+        if ((tried[rung].error <= c->options.tolerance && !by_chance) || c->fg->status != FG_OK)
             return tried[rung];
         if (!isfinite(e.analytic))
             return (fgi_probe){e.analytic, e.numeric, INFINITY,
@@ -185,10 +201,10 @@ static fgi_probe probe(checker *c, const subject *s, double h) {
     fgi_probe result = {tried[2].analytic, tried[2].numeric, 0, FGI_LEFT_OUT};
     double best_doubt = 1;
     for (int rung = 0; rung + 1 < STEPS; rung++) {
-        const estimate e = ladder[rung], longer = ladder[rung + 1];
-        const double gap = e.analytic - e.numeric, longer_gap = longer.analytic - longer.numeric;
-        const double doubt = fmax(e.bend + e.rounding, 4 * fabs(gap - longer_gap)) / fabs(gap);
-        if (isfinite(longer_gap) && doubt < best_doubt) {
+        const estimate e = ladder[rung];
+        const double drift = unsteadiness(e, ladder[rung + 1]);
+        const double doubt = fmax((e.bend + e.rounding) / fabs(e.analytic - e.numeric), drift);
+        if (!isnan(drift) && doubt < best_doubt) {
             best_doubt = doubt;
             result = tried[rung];
             result.verdict = FGI_DIFFERS;
@@ -197,13 +213,6 @@ static fgi_probe probe(checker *c, const subject *s, double h) {
     if (result.verdict == FGI_LEFT_OUT && fabs(result.analytic) + fabs(result.numeric) <= 4 * ladder[2].rounding)
         result.verdict = FGI_AGREES; /* both are zero, as far as can be told */
     return result;
-}
-
-static double root_mean_square(const double *values, int64_t count) {
-    double sum = 0;
-    for (int64_t i = 0; i < count; i++)
-        sum += isfinite(values[i]) ? values[i] * values[i] : 0;
-    return sqrt(sum / (double)count);
 }
 
 static void name_input(checker *c, size_t input) {
@@ -273,6 +282,7 @@ static void check_order(checker *c, int order) {
             if (fg_requires_grad(c->in[i]) && fg_numel(c->in[i]) > 0)
                 slopes[i] = fgi_calloc(fg, (size_t)fg_numel(c->in[i]), sizeof **slopes);
         read_outputs(c, c->centre);
+        c->typical_output = fmax(c->typical_output, root_mean_square(c->centre, c->size));
         run_backward(c, inputs, slopes);
         if (order == 1) /* backward is a function of its incoming gradient too */
             c->in[c->count] = fg_require_grad(copy_like(c, result, c->w));

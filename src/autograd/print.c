@@ -51,6 +51,8 @@ static numeral spell(const printer *p, double value, int digits) {
     n.before = (int)strcspn(n.text, ".");
     for (n.after = digits; n.after > 0 && n.text[n.before + n.after] == '0';)
         n.after--;
+    if (p->shape.rank == 0 && n.after == 0) /* NumPy writes a scalar as 2.0, and [2.] in an array */
+        n.after = digits > 0;
     if (!p->scientific)
         n.text[n.before + 1 + n.after] = '\0';
     return n;

@@ -1,0 +1,166 @@
+/* Printing, the trace, the anomaly check, the profile and the warning about scopes. */
+#include "support.h"
+#include <criterion/redirect.h>
+#include <stdlib.h>
+#include <string.h>
+
+DeviceSuite(inspect);
+
+static char text[8192];
+
+static FILE *capture(void) {
+    text[0] = '\0';
+    return fmemopen(text, sizeof text, "w");
+}
+
+/* The lines after the first; each expected text is what NumPy prints under set_printoptions(precision=4). */
+static const char *printed(fg_tensor x) {
+    FILE *out = capture();
+    fg_print(x, out);
+    fclose(out);
+    return strchr(text, '\n') ? strchr(text, '\n') + 1 : "";
+}
+
+DeviceTest(inspect, tensors_print_as_in_numpy) {
+    cr_expect_str_eq(printed(fg_set_name(f32(fg, FG_SHAPE(2, 2), 1, -2.5, 30, 0.125), "w\x1b")),
+                     "[[ 1.    -2.5  ]\n [30.     0.125]]\n");
+    cr_expect(strstr(text, fg_is_cuda(fg) ? "w?: f32 [2,2] on cuda\n" : "w?: f32 [2,2] on cpu\n") == text);
+    cr_expect_str_eq(printed(counting(fg, FG_I64, FG_SHAPE(2, 1, 2), 8)), "[[[ 8  9]]\n\n [[10 11]]]\n");
+    cr_expect_str_eq(printed(f64(fg, FG_SHAPE(3), 1e-5, 1.5, -200)), "[ 1.0e-05  1.5e+00 -2.0e+02]\n");
+    cr_expect_str_eq(printed(f64(fg, FG_SHAPE(3), NAN, -INFINITY, 1)), "[ nan -inf   1.]\n");
+    cr_expect_str_eq(printed(f64(fg, FG_SCALAR, 2)), "2.0\n");
+    cr_expect_str_eq(printed(fg_full(fg, FG_F32, FG_SHAPE(2, 0), 0)), "[]\n");
+    cr_expect_str_eq(printed(counting(fg, FG_I64, FG_SHAPE(40, 40), 0)), "[[   0    1    2 ...   37   38   39]\n"
+                                                                         " [  40   41   42 ...   77   78   79]\n"
+                                                                         " [  80   81   82 ...  117  118  119]\n"
+                                                                         " ...\n"
+                                                                         " [1480 1481 1482 ... 1517 1518 1519]\n"
+                                                                         " [1520 1521 1522 ... 1557 1558 1559]\n"
+                                                                         " [1560 1561 1562 ... 1597 1598 1599]]\n");
+    cr_expect_str_eq(printed(counting(fg, FG_I64, FG_SHAPE(26), 0)),
+                     "[ 0  1  2  3  4  5  6  7  8  9 10 11 12 13 14 15 16 17 18 19 20 21 22 23\n 24 25]\n");
+}
+
+DeviceTest(inspect, the_tape_shows_what_each_node_saved) {
+    const fg_tensor x = fg_require_grad(fg_set_name(f32(fg, FG_SHAPE(3), 1, 2, 3), "x"));
+    const fg_tensor loss = fg_sum(fg_relu(fg_mul(x, fg_set_name(f32(fg, FG_SCALAR, 2), "k"))));
+    FILE *out = capture();
+    fg_print_tape(fg, out);
+    fclose(out);
+    cr_expect_str_eq(text, "  0  x f32[3] = leaf\n"
+                           "  1  t1 f32[3] = mul(x, k f32[])  saves k f32[] (4 bytes)\n"
+                           "  2  t2 f32[3] = relu(t1)  saves t2 (12 bytes)\n"
+                           "  3  t3 f32[] = sum(t2)\n"
+                           "saved for backward: 16 bytes\n");
+    fg_set_trace(fg, out = capture());
+    fg_backward(loss);
+    fg_set_trace(fg, NULL);
+    fclose(out);
+    cr_expect_str_eq(text, "backward 3 sum\n  in   d t3 = 1\n  out  d t2 [3] = [1, 1, 1]\n"
+                           "backward 2 relu\n  in   d t2 [3] = [1, 1, 1]\n  out  d t1 [3] = [1, 1, 1]\n"
+                           "backward 1 mul\n  in   d t1 [3] = [1, 1, 1]\n  out  d x [3] = [2, 2, 2]\n");
+}
+
+DeviceTest(inspect, dot_shows_values_gradients_and_fusion_and_keeps_names_as_text) {
+    const fg_tensor x = fg_require_grad(fg_set_name(f32(fg, FG_SHAPE(1, 2), 1, -2), "a\"]; evil \\N &lt;\n"));
+    const fg_tensor loss = fg_sum(fg_ncrelu(x));
+    fg_backward(loss);
+    FILE *out = capture();
+    fg_write_dot(loss, out);
+    fclose(out);
+    cr_expect(strstr(text, "label=\"a\\\"]; evil \\\\N &amp;lt;?\\nf32[1,2]\\nvalue [1, -2]\\ngrad [1, 1]\""), "%s",
+              text);
+    cr_expect(strstr(text, "op1 [shape=ellipse, peripheries=2") && !strstr(text, "op2 [shape=ellipse, peripheries=2"));
+    cr_expect(strstr(text, "t0_0 -> op1;") && strstr(text, "op2 -> t2_0;"));
+    FILE *full = fopen("/dev/full", "w");
+    fg_write_dot(loss, full);
+    fclose(full);
+    expect_error(fg, FG_IO, "fg_write_dot");
+}
+
+static fg_tensor root_of(const fg_tensor in[], void *net) {
+    return fg_forward(net, in[0]);
+}
+
+DeviceTest(inspect, the_anomaly_check_names_the_first_op_and_its_layer) {
+    fg_module *net = fg_nn_sequential(fg);
+    fg_nn_append(fg_nn_append(net, "block", fg_nn_sequential(fg)), "root", fg_nn_function(fg, "sqrt", fg_sqrt));
+    fg_nn_append(net, "after", fg_nn_relu(fg));
+    const fg_tensor negative = f32(fg, FG_SHAPE(2), 1, -1);
+    fg_step *step = fg_step_new(fg, root_of, net);
+    for (int i = 0; i < 3; i++)
+        fg_step_run(step, 1, &negative);
+    cr_expect(!fg_set_anomaly_check(fg, true));
+    fg_step_run(step, 1, &negative);
+    expect_error(fg, FG_INVALID, "forward of sqrt", "NaN", "block.root");
+    fg_backward(fg_sum(fg_forward(fg_module_find(net, "block"), fg_require_grad(f32(fg, FG_SHAPE(2), 1, 0)))));
+    expect_error(fg, FG_INVALID, "backward of sqrt", "infinity", "block.root");
+}
+
+static const char *all_of_stderr(void) {
+    fclose(stderr);
+    text[fread(text, 1, sizeof text - 1, cr_get_redirected_stderr())] = '\0';
+    return text;
+}
+
+Test(inspect, the_environment_turns_on_the_trace_and_the_anomaly_check, .init = cr_redirect_stderr) {
+    setenv("FG_TRACE", "1", 1);
+    setenv("FG_ANOMALY", "1", 1);
+    fg_context *fg = open_device("cpu");
+    const fg_tensor x = fg_require_grad(f32(fg, FG_SCALAR, 0));
+    fg_backward(fg_exp(x));
+    fg_log(x);
+    expect_error(fg, FG_INVALID, "anomaly", "log");
+    close_context(fg);
+    cr_expect_str_eq(all_of_stderr(), "backward 1 exp\n  in   d t1 = 1\n  out  d t0 = 1\n");
+}
+
+static void loop(bool scoped, int turns, int64_t size) {
+    fg_context *fg = open_context(FG_CONTEXT(.memory_limit = 64 << 20));
+    const fg_tensor x = fg_require_grad(fg_full(fg, FG_F32, FG_SHAPE(size), 1));
+    for (int i = 0; i < turns; i++) {
+        const fg_scope scope = scoped ? fg_scope_begin(fg) : (fg_scope){0};
+        const fg_tensor loss = fg_sum(fg_exp(x));
+        fg_backward(loss);
+        fg_keep(loss); /* a history that is kept on purpose */
+        fg_scope_end(scope);
+    }
+    close_context(fg);
+}
+
+Test(inspect, a_loop_without_a_scope_gets_one_warning, .init = cr_redirect_stderr) {
+    loop(true, 1000, 1);
+    fputs("small\n", stderr);
+    loop(false, 1000, 1);
+    fputs("large\n", stderr);
+    loop(false, 24, 1 << 18);
+    int lines = 0;
+    for (const char *c = all_of_stderr(); *c; c++)
+        lines += *c == '\n';
+    cr_expect_eq(lines, 4, "%s", text);
+    cr_expect(strstr(text, "small\nfusegrad: warning") == text && strstr(text, "large\nfusegrad: warning") &&
+              strstr(text, "fg_scope_begin"));
+}
+
+static void list_row(const fg_profile_row *row, void *out) {
+    cr_expect_geq(row->seconds, 0);
+    fprintf(out, "%s %s %d %zu;", row->op, row->backward ? "backward" : "forward", (int)row->calls, row->bytes);
+}
+
+DeviceTest(inspect, the_profile_counts_calls_and_bytes_by_op) {
+    const fg_tensor x = fg_require_grad(fg_full(fg, FG_F32, FG_SHAPE(1000), 1));
+    fg_optimizer *sgd = fg_sgd(fg, 0.1, NULL);
+    fg_optimizer_add(sgd, x, NULL);
+    fg_profile_begin(fg);
+    fg_backward(fg_sum(fg_exp(fg_exp(x))));
+    fg_optimizer_step(sgd);
+    FILE *out = capture();
+    fg_profile_end(fg, list_row, out);
+    fclose(out);
+    cr_expect(strstr(text, "exp forward 2 16000;") && strstr(text, "exp backward 2 24000;") &&
+                  strstr(text, "sgd forward 1 12000;"),
+              "%s", text);
+    cr_expect_null(strstr(text, "times_slope"), "an op inside a backward rule is part of it");
+    fg_profile_end(fg, list_row, NULL);
+    expect_error(fg, FG_INVALID, "no profile");
+}
