@@ -50,6 +50,9 @@ FGI_DEVICE void add_workers(const W *values, W *shared, Store store) {
 /* The fused kernels of depthwise_slide.cuh. They return false, and do nothing, if they lack the case. */
 bool slide_forward(fgi_device *device, const fgi_conv_args &args);
 bool slide_backward(fgi_device *device, const fgi_conv_args &args);
+/* The kernels of depthwise_taps.cu, which know no norm, multiplier or moments */
+void taps_forward(fgi_device *device, const fgi_conv_args &args);
+void taps_backward(fgi_device *device, const fgi_conv_args &args);
 
 } // namespace fgi::depthwise
 #endif

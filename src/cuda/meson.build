@@ -90,6 +90,7 @@ kernels += [
   'depthwise',
   'depthwise_backward',
   'depthwise_forward',
+  'depthwise_taps',
   'involution',
   'involution_tiles',
 ]
