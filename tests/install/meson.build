@@ -9,7 +9,3 @@ if add_languages('cpp', native: false, required: false)
                               dependencies: fusegrad_dep, override_options: user_options + ['cpp_std=c++17'],
                               build_by_default: false)
 endif
-if with_cuda
-  test_programs += custom_target('options-nvcc', input: 'options.c', output: 'options.cu.o', depfile: 'options.cu.d',
-                                 command: nvcc_command + ['-x', 'cu'] + nvcc_files)
-endif

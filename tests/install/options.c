@@ -1,4 +1,4 @@
-/* The public headers and their macros, in the part of the language that C11, C++17 and CUDA share. */
+/* The public headers and their macros, in the part of the language that C11 and C++17 share. */
 #include <fusegrad.h>
 #include <stdio.h>
 

@@ -2,6 +2,7 @@
 #include "compare.h"
 #include "support.h"
 
+#include <criterion/redirect.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,6 +70,12 @@ static void expect_agreement(comparison what) {
         cr_skip_test("no %s here", what.subjects);
     cr_expect_gt(result.comparisons, 0);
     cr_expect_eq(result.failures, 0, "%zu failures in %zu cases on %s", result.failures, result.cases, what.subjects);
+}
+
+/* This power overflows in f32 and not in f64, so both the output and the gradient differ. */
+Test(table, a_difference_is_reported, .init = cr_redirect_stderr) {
+    cr_expect_eq(compare_cases(&(comparison){"cpu", "f32", .filter = "pow x=19 p=200"}).failures, 2);
+    cr_expect_eq(compare_cases(&(comparison){"cpu", "f64", .filter = "pow x=19 p=200"}).failures, 0);
 }
 
 Test(kernels, reference_in_every_type) {
