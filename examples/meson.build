@@ -1,13 +1,24 @@
 # Each is a whole program. One that needs a GPU exits with 77 where there is none.
 foreach name : [
+  'custom_modules',
   'custom_op',
+  'exercises',
   'finetune',
+  'gradient_penalty',
   'hadamard_nvrtc',
   'train_diracnet',
   'train_mobilenet',
+  'tutorial_1_tape',
+  'tutorial_2_broadcast',
+  'tutorial_3_lifetime',
+  'tutorial_4_check',
+  'tutorial_5_fusion',
+  'tutorial_6_train',
 ]
   executable(name, name + '.c', c_args: strict_args, dependencies: fusegrad_dep)
 endforeach
+executable('exercises_solved', 'exercises.c', c_args: strict_args + '-DANSWERS="exercises/solutions.h"',
+           dependencies: fusegrad_dep)
 
 if with_cuda
   add2 = custom_target('add2.cu.o', input: 'add2.cu', output: 'add2.cu.o', depfile: 'add2.cu.d',

@@ -45,7 +45,9 @@ static fg_gradcheck_cause find_cause(const fgi_probe probes[], int64_t count, bo
     for (const fgi_probe *probe = probes; probe < probes + count; probe++)
         if (probe->verdict != FGI_LEFT_OUT)
             residual = fmax(residual, fabs(probe->analytic - *factor * probe->numeric));
-    if (residual < 0.2 * fmin(mismatch, largest))
+    /* Any one value is some factor times another, so that says something only if the factor is a round one. */
+    const bool telling = count > 1 || fabs(100 * *factor - round(100 * *factor)) < 0.01;
+    if (telling && residual < 0.2 * fmin(mismatch, largest))
         return *factor == 0 ? FG_CAUSE_MISSING : fabs(*factor + 1) < close_enough ? FG_CAUSE_SIGN : FG_CAUSE_FACTOR;
     return by_element && is_permutation(probes, count, fmin(largest, 10 * mismatch)) ? FG_CAUSE_PERMUTATION
                                                                                      : FG_CAUSE_UNKNOWN;
@@ -55,7 +57,7 @@ void fgi_report_mismatch(fg_context *fg, const fgi_probe probes[], int64_t count
                          fg_gradcheck_report *report) {
     int64_t worst = -1;
     for (int64_t i = 0; i < count; i++)
-        if (probes[i].verdict == FGI_DIFFERS && (worst < 0 || probes[i].error > probes[worst].error))
+        if (probes[i].verdict == FGI_DIFFERS && (worst < 0 || probes[i].error > 1.001 * probes[worst].error))
             worst = i;
     report->failed = true;
     report->index = shape ? worst : -1;
@@ -78,7 +80,7 @@ void fgi_report_mismatch(fg_context *fg, const fgi_probe probes[], int64_t count
         [FG_CAUSE_FACTOR] = by_factor,
         [FG_CAUSE_PERMUTATION] = "; likely cause: a transposition, as the right values are in the wrong places",
     };
-    fg_fail(fg, FG_INVALID, "gradcheck: %s%s, %s%s: backward gives %.9g, and finite differences %.9g%s",
+    fg_fail(fg, FG_INVALID, "gradcheck: %s%s, %s%s: backward gives %.7g, and finite differences %.7g%s",
             report->order == 2 ? "at order 2, " : "", report->name, shape ? "element " : "along a random direction",
             shape ? FGI_SHAPE_TEXT(position) : "", report->analytic, report->numeric, causes[report->cause]);
 }

@@ -42,6 +42,13 @@ static const fg_value_info *describe(described *value, const fg_node *node, int 
     return &value->info;
 }
 
+static bool is_first_of_its_storage(const fg_node *node, int slot) {
+    for (int before = 0; before < slot; before++)
+        if (node->saved[before].tensor && node->saved[before].tensor->storage == node->saved[slot].tensor->storage)
+            return false;
+    return true;
+}
+
 static void visit_node(const fg_node *node, void (*visit)(const fg_node_info *node, void *user), void *user) {
     const size_t most = (size_t)node->input_count + (size_t)node->op.outputs + (size_t)node->saved_count;
     described *values = fgi_calloc(node->context, most, sizeof *values);
@@ -71,7 +78,7 @@ static void visit_node(const fg_node *node, void (*visit)(const fg_node_info *no
             list[n] = describe(&values[n], own >= 0 ? node : x->node, own >= 0 ? own : x->output, x->dtype, x->shape,
                                x->name);
             n++, info.saved_count++;
-            info.saved_bytes += x->storage->bytes;
+            info.saved_bytes += is_first_of_its_storage(node, slot) ? x->storage->bytes : 0;
         }
         visit(&info, user);
     }
