@@ -80,12 +80,8 @@ __global__ void __launch_bounds__(threads, Shape::K > 3                  ? 2
         end_stage();
     };
 
-    await_previous_kernel();
-#pragma unroll 1
-    for (int slot = 0; slot < stages - 1; slot++)
-        fetch(slot);
     Channel<Shape> own[V];
-    load_channels(plan, args, own);
+    start<stages>(plan, args, own, fetch);
 
     Pack<float, V> window[depth][reach] = {};
     float d_weight[V][K][K] = {}, norm_sums[V][2] = {};
@@ -165,7 +161,7 @@ __global__ void __launch_bounds__(threads, Shape::K > 3                  ? 2
 } // namespace
 
 bool slide_backward(fgi_device *device, const fgi_conv_args &args) {
-    return with_shape<true>(args, args.norm.mean || args.moments.d_mean, [&](auto shape) {
+    return with_shape<4>(args, args.norm.mean || args.moments.d_mean, [&](auto shape) {
         using Shape = decltype(shape);
         constexpr int K = Shape::K, S = Shape::S;
         const fgi_axis &h = args.window.h, &w = args.window.w;
@@ -174,7 +170,7 @@ bool slide_backward(fgi_device *device, const fgi_conv_args &args) {
         const size_t shared_bytes = greater(Backward<Shape>::stages * sizeof(typename Backward<Shape>::Step),
                                             threads * Shape::V * (K * K + 2) * sizeof(float));
         const auto [plan, grid] =
-            schedule<Shape>(device, args, backward<Shape>, shared_bytes, period, ceil_div(w.in, S));
+            schedule<Shape>(device, args, backward<Shape>, shared_bytes, period, ceil_div(w.in, S), 2);
         Partials<float> partials(device);
         float *const weight_parts = partials.sums(grid.blocks.y, plan.channels * K * K, args.d_weight);
         launch(device, backward<Shape>, grid, plan, args, weight_parts,

@@ -57,12 +57,8 @@ __global__ void __launch_bounds__(threads, Shape::K == 3 ? 4 : 3)
         end_stage();
     };
 
-    await_previous_kernel();
-#pragma unroll 1
-    for (int slot = 0; slot < stages - 1; slot++)
-        fetch(slot);
     Channel<Shape> own[V];
-    load_channels(plan, args, own);
+    start<stages>(plan, args, own, fetch);
 
     Pack<float, V> sums[depth][width] = {}; /* the newest row first */
     MomentSums<float> moments[V] = {};
@@ -145,13 +141,13 @@ __global__ void __launch_bounds__(threads, Shape::K == 3 ? 4 : 3)
 } // namespace
 
 bool slide_forward(fgi_device *device, const fgi_conv_args &args) {
-    return with_shape<false>(args, args.norm.mean || args.moments.mean, [&](auto shape) {
+    return with_shape<7>(args, args.norm.mean || args.moments.mean, [&](auto shape) {
         using Shape = decltype(shape);
         const fgi_axis &h = args.window.h, &w = args.window.w;
         const int64_t period = greater(h.out, ceil_div(h.in + h.padding, Shape::S));
         constexpr size_t ring_bytes = Forward<Shape>::stages * sizeof(typename Forward<Shape>::Step);
         static_assert(ring_bytes >= Shape::V * threads * sizeof(MomentSums<float>));
-        const auto [plan, grid] = schedule<Shape>(device, args, forward<Shape>, ring_bytes, period, w.out);
+        const auto [plan, grid] = schedule<Shape>(device, args, forward<Shape>, ring_bytes, period, w.out, 1);
         Partials<float> partials(device);
         launch(device, forward<Shape>, grid, plan, args,
                partials.moments(grid.blocks.y, plan.channels, plan.batch * h.out * w.out, args.moments));

@@ -30,7 +30,7 @@ struct Shape {
 
 /* How many steps a ring holds */
 constexpr int stages_of(size_t step_bytes) {
-    return (int)greater(2u, lesser(40 * 1024 / step_bytes, 6u));
+    return (int)greater(2u, lesser(40 * 1024 / step_bytes, 4u));
 }
 
 struct Image {
@@ -44,7 +44,7 @@ struct Plan {
     int batch, channels, padding_h, padding_w;
     Divisor<int> strips; /* across an image */
     int steps;           /* of one worker */
-    float inverse_rows;
+    float epsilon, inverse_rows;
     Activation activation;
 };
 
@@ -129,42 +129,57 @@ struct Channel {
     float weight[Shape::K][Shape::K], bias;
     Affine<float> affine;
     Fold<float> fold;
-    float gap; /* an odd number of words spreads the channels over the banks */
 };
 
-/* The block reads its channels' numbers together, since a thread's own would not coalesce. */
-template <class Shape>
-FGI_DEVICE void load_channels(const Plan &plan, const fgi_conv_args &args, Channel<Shape> (&own)[Shape::V]) {
-    constexpr int K = Shape::K, V = Shape::V, most = 32 * V;
-    __shared__ Channel<Shape> shared[most];
+/* Sets the ring going with fetch(slot), and reads the thread's channels. The block copies their weights together,
+ * since a thread's own would not coalesce. */
+template <int stages, class Shape, class Fetch>
+FGI_DEVICE void start(const Plan &plan, const fgi_conv_args &args, Channel<Shape> (&own)[Shape::V], Fetch fetch) {
+    constexpr int V = Shape::V, taps = Shape::K * Shape::K, most = ceil_div(32 * V * taps, threads) * threads;
+    __shared__ float weights[most];
     const int thread = thread_in_block(), first = blockIdx.x * blockDim.x * V;
-    const int count = min(blockDim.x * V, plan.channels - first), channel = first + min(thread % most, count - 1);
-    float weights[ceil_div(most * K * K, threads)];
+    const int count = args.weight ? min(blockDim.x * V, plan.channels - first) * taps : 0;
+    const int channel = min(first + threadIdx.x * V, plan.channels - V);
+    const auto load = [&](const void *vector) {
+        Pack<float, V> values;
 #pragma unroll
-    for (int i = 0; i < most * K * K; i += threads) {
-        const bool wanted = args.weight && i + thread < count * K * K;
-        weights[i / threads] = wanted ? ((const float *)args.weight)[first * K * K + i + thread] : 0;
-    }
-    if (thread < most) {
-        const auto affine = Affine<float>::of(args.norm, channel);
-        shared[thread].affine = Shape::centred ? affine : Affine<float>{affine.mean, affine.scale, affine.shift()};
-    } else if (thread < 2 * most) {
-        const float bias = args.bias ? ((const float *)args.bias)[channel] : 0;
-        const auto fold = Fold<float>::of(args.moments, channel, plan.inverse_rows);
-        shared[thread - most].fold = Shape::centred ? fold : Fold<float>{0, fold.slope, fold.shift()};
-        shared[thread - most].bias = bias;
-    }
+        for (int v = 0; v < V; v++)
+            values[v] = vector ? ((const float *)vector)[channel + v] : 0;
+        return values;
+    };
+    await_previous_kernel();
+    /* Affine::of and Fold::of would wait for their loads in turn, which is much of the time of a small problem. */
+    const auto bias = load(args.bias), x_mean = load(args.norm.mean), x_variance = load(args.norm.variance);
+    const auto norm_weight = load(args.norm.weight), norm_bias = load(args.norm.bias);
+    const auto z_mean = load(args.moments.d_mean ? args.moments.mean : nullptr);
+    const auto d_mean = load(args.moments.d_mean), d_variance = load(args.moments.d_variance);
 #pragma unroll
-    for (int i = 0; i < most * K * K; i += threads)
-        if (i + thread < most * K * K)
-            (&shared[(i + thread) / (K * K)].weight[0][0])[(i + thread) % (K * K)] = weights[i / threads];
+    for (int i = 0; i < most; i += threads)
+        stage<4>(&weights[thread + i], (const float *)args.weight + (first * taps + thread) + i, thread + i < count);
+#pragma unroll
+    for (int slot = 0; slot < stages - 1; slot++)
+        fetch(slot);
+#pragma unroll
+    for (int v = 0; v < V; v++) {
+        const float scale = args.norm.mean ? norm_weight[v] * rsqrt(x_variance[v] + plan.epsilon) : 1;
+        own[v].bias = bias[v];
+        own[v].affine = {x_mean[v], scale, norm_bias[v]};
+        own[v].fold = {z_mean[v], 2 * d_variance[v] * plan.inverse_rows, d_mean[v] * plan.inverse_rows};
+        if (!Shape::centred) {
+            own[v].affine.bias = own[v].affine.shift();
+            own[v].fold.offset = own[v].fold.shift();
+        }
+    }
+    await_stages<stages - 2>();
     __syncthreads();
 #pragma unroll
     for (int v = 0; v < V; v++)
-        own[v] = shared[threadIdx.x * V + v];
+#pragma unroll
+        for (int tap = 0; tap < taps; tap++)
+            own[v].weight[tap / Shape::K][tap % Shape::K] = weights[(threadIdx.x * V + v) * taps + tap];
 }
 
-/* x - mean, where load_channels has not moved the mean into the constant term */
+/* x - mean, where start has not moved the mean into the constant term */
 template <class Shape>
 FGI_DEVICE float centre(float x, float mean) {
     return Shape::centred ? x - mean : x;
@@ -178,15 +193,16 @@ struct Schedule {
 /* One wave of blocks, whose workers each take one strip of the `columns` for an equal number of steps. */
 template <class Shape, class Kernel>
 Schedule schedule(fgi_device *device, const fgi_conv_args &args, Kernel kernel, size_t shared_bytes, int64_t period,
-                  int64_t columns) {
+                  int64_t columns, int few_blocks) {
     const fgi_axis &h = args.window.h, &w = args.window.w;
     const int64_t batch = args.window.batch, channels = args.window.channels, strips = ceil_div(columns, Shape::width);
     const Layout layout(channels / Shape::V, 32 / sizeof(Pack<typename Shape::T, Shape::V>));
     const auto steps_with = [&](int64_t blocks) {
         return ceil_div(batch * period, greater(blocks / layout.tiles * layout.workers / strips, 1));
     };
-    /* Filling the window costs each worker a few steps, so a small problem does better with few of them. */
-    const int64_t short_run = lesser(steps_with(2 * fgi_cuda_of(device)->multiprocessors), 4 * Shape::K);
+    /* Filling the window costs each worker a few steps, so a small problem does better with few_blocks on each
+     * multiprocessor. */
+    const int64_t short_run = lesser(steps_with(few_blocks * fgi_cuda_of(device)->multiprocessors), 4 * Shape::K);
     const int64_t steps = greater(steps_with(resident_blocks(device, kernel, threads, shared_bytes)), short_run);
     const auto parts = (unsigned)ceil_div(ceil_div(batch * period, steps) * strips, layout.workers);
     const Plan plan = {{(int)h.in, (int)w.in, int(w.in * channels), Divisor<int>(period * Shape::S)},
@@ -197,6 +213,7 @@ Schedule schedule(fgi_device *device, const fgi_conv_args &args, Kernel kernel, 
                        w.padding,
                        Divisor<int>(strips),
                        (int)steps,
+                       (float)args.norm.epsilon,
                        float(1 / double(batch * h.out * w.out)),
                        Activation(args.norm.mean ? args.norm.activation : FG_IDENTITY)};
     return {plan, {{layout.tiles, parts}, layout.block(), shared_bytes}};
@@ -210,8 +227,8 @@ inline bool slides(const fgi_conv_args &args) {
            args.window.batch * height < INT_MAX / 256 && width < 1 << 16 && width * args.window.channels < INT_MAX / 64;
 }
 
-/* Calls function(Shape) with the best shape for the case, if there is any. */
-template <bool backward, class Function>
+/* Calls function(Shape) with the best shape for the case, if there is any. Registers limit the width of 7x7. */
+template <int width_of_7x7, class Function>
 bool with_shape(const fgi_conv_args &args, bool fused, Function function) {
     const fgi_axis &h = args.window.h, &w = args.window.w;
     const bool packed =
@@ -248,8 +265,8 @@ bool with_shape(const fgi_conv_args &args, bool fused, Function function) {
             attempt(Shape<T, 3, 2, 4, true, false>());
             attempt(Shape<T, 5, 1, 7, true>());
             attempt(Shape<T, 5, 2, 4, true>());
-            attempt(Shape < T, 7, 1, backward ? 4 : 7, false > ());
-            attempt(Shape < T, 7, 1, backward ? 4 : 7, true > ());
+            attempt(Shape<T, 7, 1, width_of_7x7, false>());
+            attempt(Shape<T, 7, 1, width_of_7x7, true>());
         }
     });
     return found;
