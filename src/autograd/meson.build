@@ -1,3 +1,4 @@
-sources += files('backward.c', 'leaf.c', 'tape.c')
-# The tools that check and show the engine
-sources += files('diagnose.c', 'dot.c', 'gradcheck.c', 'leak.c', 'print.c', 'profile.c', 'text.c', 'walk.c', 'watch.c')
+sources += files('backward.c', 'gradients.c', 'leaf.c', 'saved.c', 'tape.c')
+foreach tool : ['diagnose', 'dot', 'gradcheck', 'leak', 'print', 'profile', 'text', 'walk', 'watch']
+  sources += files('tools' / tool + '.c')
+endforeach

@@ -1,9 +1,9 @@
-/* The life of a node: recording an op, saving tensors for its backward, and freeing it. */
+/* The life of a node: making it as an op runs, and freeing it. */
 #include "tape.h"
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_OUTPUTS = 64, MAX_SLOTS = 1 << 20 };
+enum { MAX_OUTPUTS = 64 };
 
 fg_node *fgi_node_new(fg_context *fg, const fg_op *op, int input_count, const void *attrs) {
     op = op ? op : &(const fg_op){.name = "leaf", .outputs = 1};
@@ -46,14 +46,6 @@ void fgi_attach(fgi_tensor *x, fg_node *node, int output) {
     x->node = node;
     x->output = output;
     node->references++;
-}
-
-void fgi_drop_saved(fg_node *node) {
-    for (int slot = 0; slot < node->saved_count; slot++)
-        fgi_release(node->saved[slot].tensor);
-    fgi_object_free(node->context, node->saved, (size_t)node->saved_count * sizeof(fgi_saved));
-    node->saved = NULL;
-    node->saved_count = 0;
 }
 
 static void free_node(fg_node *node) {
@@ -208,62 +200,6 @@ fg_tensor fg_apply(const fg_op *op, size_t count, const fg_tensor in[], const vo
     fg_tensor out;
     fg_apply_many(op, count, in, &out, attrs);
     return out;
-}
-
-/* ---- What an op's forward and backward may ask of their node ---- */
-
-void fg_save(fg_node *node, int slot, fg_tensor x) {
-    fg_context *fg = node->context;
-    if (slot < 0 || slot >= MAX_SLOTS)
-        fg_fail(fg, FG_INVALID, "%s: fg_save has slots 0 to %d, not %d", node->op.name, MAX_SLOTS - 1, slot);
-    fgi_tensor *tensor = fgi_given(x) ? fgi_argument(fg, node->op.name, "a tensor to save", x) : NULL;
-    if (!node->recorded || fg->status != FG_OK)
-        return;
-    if (slot >= node->saved_count) {
-        const int count = 2 * slot + 2;
-        fgi_saved *saved = fgi_object_new(fg, (size_t)count * sizeof *saved);
-        if (!saved)
-            return;
-        for (int i = 0; i < node->saved_count; i++)
-            saved[i] = node->saved[i];
-        fgi_object_free(fg, node->saved, (size_t)node->saved_count * sizeof *saved);
-        node->saved = saved;
-        node->saved_count = count;
-    }
-    fgi_retain(tensor);
-    fgi_release(node->saved[slot].tensor);
-    node->saved[slot] = (fgi_saved){true, tensor, tensor ? tensor->storage->version : 0, -1};
-}
-
-fg_tensor fg_saved(const fg_node *node, int slot) {
-    fg_context *fg = node->context;
-    if (slot < 0 || slot >= node->saved_count || !node->saved[slot].used)
-        return fg_fail(fg, FG_INVALID, "%s: forward saved nothing in slot %d", node->op.name, slot);
-    const fgi_saved *saved = &node->saved[slot];
-    if (!saved->tensor)
-        return FG_NONE;
-    if (saved->version != saved->tensor->storage->version)
-        return fg_fail(fg, FG_INVALID,
-                       "backward: the tensor %s that %s saved was overwritten since, by fg_assign or an optimizer",
-                       FGI_SHAPE_TEXT(saved->tensor->shape), node->op.name);
-    if (saved->output < 0)
-        return fgi_handle(fg, fgi_retain(saved->tensor));
-    fgi_tensor *output = fgi_view(saved->tensor); /* as the op's caller saw it, for higher derivatives */
-    if (output)
-        fgi_attach(output, (fg_node *)node, saved->output);
-    return fgi_handle(fg, output);
-}
-
-bool fg_needs_grad(const fg_node *node, int input) {
-    return input >= 0 && input < node->input_count && node->inputs[input].needed;
-}
-
-int fg_input_count(const fg_node *node) {
-    return node->input_count;
-}
-
-fg_shape fg_input_shape(const fg_node *node, int input) {
-    return input >= 0 && input < node->input_count ? node->inputs[input].shape : (fg_shape){.rank = -1};
 }
 
 bool fg_set_recording(fg_context *fg, bool on) {

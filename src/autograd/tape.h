@@ -75,16 +75,13 @@ void fgi_attach(fgi_tensor *x, fg_node *node, int output);
 void fgi_drop_saved(fg_node *node);
 void fgi_set_grad(fgi_output *output, fgi_tensor *grad); /* takes over the reference */
 
-/* Lists, through next, what a node depends on: the leaves, then the ops in the order they ran. Each is claimed for
- * `owner` in its field `pass`, and the caller must clear that again. */
-fg_node *fgi_collect(fg_node *last, const void *owner, const char *call);
-
 fg_context *fgi_context_of(size_t count, const fg_tensor in[]); /* of the first that is not FG_NONE */
 
-/* watch.c: the tracer, the anomaly check and the profiler look on here, when fg->watch is set. */
+/* tools/watch.c: the tracer, the anomaly check and the profiler look on here, when fg->watch is set. */
 void fgi_watch_before(fg_context *fg);
 void fgi_watch_after(fg_node *node, bool backward, const fg_tensor from[], const fg_tensor to[]);
-/* leak.c: a backward pass, or a whole network's forward, has ended: the moment to notice a loop without a scope. */
+/* tools/leak.c: a backward pass, or a whole network's forward, has ended: the moment to notice a loop without a scope.
+ */
 void fgi_note_backward(fg_context *fg);
 void fgi_note_forward(fg_context *fg);
 

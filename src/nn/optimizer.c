@@ -1,6 +1,6 @@
 /* SGD and AdamW. The host keeps the list of tensors; one kernel does the arithmetic for all of them. */
 #include "kernels/optimizer.h"
-#include "autograd/watch.h"
+#include "autograd/tools/watch.h"
 #include "module.h"
 #include <stdlib.h>
 

@@ -1,5 +1,5 @@
 /* The replayed step. */
-#include "autograd/watch.h"
+#include "autograd/tools/watch.h"
 #include <fusegrad/step.h>
 #include <stdlib.h>
 

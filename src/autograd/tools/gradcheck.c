@@ -1,5 +1,5 @@
 #include "gradcheck.h"
-#include "tape.h"
+#include "autograd/tape.h"
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>

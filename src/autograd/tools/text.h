@@ -2,7 +2,7 @@
 #ifndef FGI_TEXT_H
 #define FGI_TEXT_H
 
-#include "tape.h"
+#include "autograd/tape.h"
 
 bool fgi_check_stream(fg_context *fg, const char *call, const FILE *out);
 fg_status fgi_finish_stream(fg_context *fg, const char *call, FILE *out); /* flushes; a failed write is an error */

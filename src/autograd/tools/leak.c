@@ -1,6 +1,6 @@
 /* The warning for a loop that forgets its scope. Each turn of such a loop leaves its handles in one scope, or with the
  * context, so every turn ends in the same scope with more handles than the last. */
-#include "tape.h"
+#include "autograd/tape.h"
 
 enum { TURNS = 200, FEWEST_TURNS = 8 };
 static const size_t many_bytes = (size_t)512 << 20;

@@ -2,7 +2,7 @@
 #ifndef FGI_WATCH_H
 #define FGI_WATCH_H
 
-#include "tape.h"
+#include "autograd/tape.h"
 
 typedef struct fgi_profile fgi_profile;
 

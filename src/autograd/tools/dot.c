@@ -1,4 +1,5 @@
 /* The graph behind a tensor, for Graphviz: boxes are tensors, and ovals are ops. */
+#include "autograd/backward.h"
 #include "text.h"
 #include <inttypes.h>
 
