@@ -29,7 +29,7 @@ struct Stash {
             return;
         if (fg_dtype_size(args.dtype) == 2)
             weight = append(args.stash, args.out_channels * fgi_conv_depth(&args) * 2);
-        if (args.norm.mean && input_bytes(args) <= max_stashed_input)
+        if (args.norm.mean && input_bytes(args) <= max_stashed_input && !fgi_wide_pointwise_suits(device, &args, false))
             x = append(args.stash, input_bytes(args));
     }
 
@@ -91,7 +91,8 @@ void add_bias(fgi_device *device, const fgi_conv_args &args) {
 void convolve(fgi_device *device, const fgi_conv_args &plain) {
     if (fg_error(device->context) != FG_OK)
         return;
-    const bool suits_cudnn = !fgi_is_pointwise(&plain.window) && fgi_conv_depth(&plain) * plain.groups > 32;
+    const bool suits_cudnn =
+        (plain.window.h.kernel > 1 || plain.window.w.kernel > 1) && fgi_conv_depth(&plain) * plain.groups > 32;
     if (!suits_cudnn || !fgi_cudnn_conv(device, &plain))
         fgi_gemm_conv(device, &plain);
 }
@@ -101,6 +102,8 @@ void composed_forward(fgi_device *device, const fgi_conv_args &args) {
     fgi_conv_args plain = args;
     plain.dx = plain.d_weight = nullptr;
     plain.weight = rounded_weight(device, args, stash.weight);
+    if (fgi_wide_pointwise_forward(device, &plain))
+        return;
     plain.x = normed_input(device, args, stash.x);
     convolve(device, plain);
     if (args.bias)
@@ -128,6 +131,14 @@ void composed_backward(fgi_device *device, const fgi_conv_args &args) {
     plain.z = nullptr;
     if (args.dx)
         plain.weight = stash.weight ? stash.weight : rounded_weight(device, args, nullptr);
+    if (args.dx && fgi_wide_pointwise_suits(device, &args, true)) {
+        void *const normed = args.d_weight && !stash.x ? fgi_scratch(device, input_bytes(args)) : nullptr;
+        if (fgi_wide_pointwise_backward(device, &plain, normed)) {
+            plain.x = normed ? normed : stash.x;
+            plain.dx = nullptr;
+            return args.d_weight ? convolve(device, plain) : void();
+        }
+    }
     if (args.d_weight)
         plain.x = stash.x ? stash.x : normed_input(device, args, args.dx);
     convolve(device, plain);

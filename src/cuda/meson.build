@@ -84,6 +84,7 @@ kernels += [
   'conv_gemm',
   'pointwise_backward',
   'pointwise_forward',
+  'pointwise_wide',
 ]
 # Depthwise convolutions and involution
 kernels += [

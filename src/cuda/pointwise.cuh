@@ -8,8 +8,7 @@
 
 #include "conv_plain.h"
 #include "fgi_config.h"
-#include "norm.cuh"
-#include "partials.cuh"
+#include "pointwise_norm.cuh"
 #include "warpgroup.cuh"
 
 namespace fgi::pointwise {
@@ -17,8 +16,6 @@ namespace fgi::pointwise {
 constexpr int threads = 256, tile_rows = 64, max_stages = 4, max_slice = 128;
 constexpr int max_width = 512; /* of the operand that is not sliced */
 constexpr int max_extent = 15; /* of a gathered window */
-
-using Floats = Pack<float, 8>;
 
 /* [rows, width] in global memory, in which every pack of 8 starts at a multiple of `unit` bytes */
 struct Matrix {
@@ -168,44 +165,6 @@ FGI_DEVICE void load_weights(Tile<height, width> tile, const float *from, int pi
             *(T *)__cvta_shared_to_generic(tile.at(tile.offset(i / width, i % width))) =
                 T(from[i / width * pitch + i % width]);
 }
-
-/* value * scale + shift, for a thread's channels */
-struct Lines {
-    Floats scale, shift;
-
-    /* A table is [2, width]. */
-    static FGI_DEVICE Lines of(const float *table, int width, int column) {
-        return {load_pack<8>(table + column), load_pack<8>(table + width + column)};
-    }
-    static FGI_DEVICE void tabulate_norm(float *table, int width, const fgi_norm &norm, int first, int channels) {
-#pragma unroll 1
-        for (int i = threadIdx.x; i < width; i += threads) {
-            const auto affine = first + i < channels ? Affine<float>::of(norm, first + i) : Affine<float>{};
-            table[i] = affine.scale;
-            table[width + i] = affine.shift();
-        }
-    }
-    FGI_DEVICE float operator()(int k, float value) const {
-        return fmaf(value, scale[k], shift[k]);
-    }
-
-    /* Rounds first, since two 16-bit values are clamped at once. */
-    template <class T>
-    FGI_DEVICE Pack<T, 8> activate(const Pack<T, 8> &x, const Activation &activation) const {
-        using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
-        Floats u = widen(x);
-#pragma unroll
-        for (int k = 0; k < 8; k++)
-            u[k] = (*this)(k, u[k]);
-        auto pairs = bit_cast<Pack<Pair, 4>>(narrow<T>(u));
-        const auto low = bit_cast<Pair>(narrow<T, 2>({activation.low, activation.low}));
-        const auto high = bit_cast<Pair>(narrow<T, 2>({activation.high, activation.high}));
-#pragma unroll
-        for (int k = 0; k < 4; k++)
-            pairs[k] = __hmin2_nan(__hmax2_nan(pairs[k], low), high);
-        return bit_cast<Pack<T, 8>>(pairs);
-    }
-};
 
 /* im2col of a few channels, straight into a tile. Bit k of a mask stands for row k of a window, and bit 16 + k for
  * its column k. */

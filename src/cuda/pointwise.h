@@ -14,5 +14,12 @@ bool fgi_pointwise_takes_backward(fgi_device *device, const fgi_conv_args *args)
 void fgi_pointwise_forward(fgi_device *device, const fgi_conv_args *args);
 void fgi_pointwise_backward(fgi_device *device, const fgi_conv_args *args);
 
+/* Hopper's kernel for 1x1 convolutions with too many weights for those. It takes a weight that is already of dtype. */
+bool fgi_wide_pointwise_suits(fgi_device *device, const fgi_conv_args *args, bool backward);
+/* These two are false, with nothing done, if it does not suit or an array is not aligned to 16 bytes. Backward takes
+ * no gradients of the moments, and leaves d_weight to the caller, for whom it writes norm(x) to `normed` if set. */
+bool fgi_wide_pointwise_forward(fgi_device *device, const fgi_conv_args *args);
+bool fgi_wide_pointwise_backward(fgi_device *device, const fgi_conv_args *args, void *normed);
+
 FGI_END_DECLS
 #endif

@@ -110,7 +110,7 @@ struct Backward {
         __syncthreads();
 
         Sums<slice / 2> d_weight[width / panel] = {};
-        Floats sum_h = {}, sum_hx = {};
+        NormTally tally = {};
         for (int tile = blockIdx.y, stage = 0; tile < p.tiles; tile += gridDim.y) {
             const Span span(tile, p.rows);
             const uint32_t fetched = stage_at(stage);
@@ -178,16 +178,7 @@ struct Backward {
                     packs[i] = load_shared<Pack<T, 8>>(x_share.place(dx_tile, i));
 #pragma unroll
                 for (int i = 0; i < XShare::count && p.norm.mean; i++) {
-                    Floats h = widen(packs[i]);
-                    const Floats wide_x = widen(x[i]);
-#pragma unroll
-                    for (int k = 0; k < 8; k++) {
-                        h[k] = p.activation.gradient(norm(k, wide_x[k]), h[k]);
-                        sum_h[k] += h[k];
-                        sum_hx[k] = fmaf(h[k], wide_x[k], sum_hx[k]);
-                        h[k] *= norm.scale[k];
-                    }
-                    packs[i] = narrow<T>(h);
+                    packs[i] = tally.add(packs[i], x[i], norm, p.activation);
                     if (p.dx.unit < 16)
                         store_shared(x_share.place(dx_tile, i), packs[i]);
                 }
@@ -208,11 +199,9 @@ struct Backward {
         }
         if (!p.norm_sums)
             return;
-        /* 16-bit values are too coarse for a mean to cancel f32 sums. */
-        const Pack<float, 2> total = add_up<slice>(shared, sum_h, sum_hx);
+        const Pack<float, 2> total = add_up<slice>(shared, tally.h, tally.hx);
         if (has_sums)
-            p.norm_sums[(int64_t)blockIdx.y * in + first_in + threadIdx.x] = {total[0],
-                                                                              fmaf(-mean, total[0], total[1])};
+            p.norm_sums[(int64_t)blockIdx.y * in + first_in + threadIdx.x] = tally.centred(total[0], total[1], mean);
     }
 };
 
@@ -246,7 +235,7 @@ void fgi_pointwise_backward(fgi_device *device, const fgi_conv_args *args) {
     p.dx = Matrix(args->dx, in);
     p.weight = (const float *)args->weight;
     p.norm = args->norm;
-    p.activation = Activation(args->norm.mean ? args->norm.activation : FG_IDENTITY);
+    p.activation = activation_of(args->norm);
     p.moments = args->moments;
     p.inverse_rows = 1 / (float)p.rows;
     p.gather = Gather(args->window);

@@ -64,7 +64,7 @@ struct Forward {
         __syncthreads();
 
         const Lines norm = Lines::of(table, width, x_share.column);
-        Floats shift = {}, sum = {}, squares = {};
+        MomentTally tally = {};
         int count = 0;
         for (int tile = blockIdx.y, stage = 0; tile < p.tiles; tile += gridDim.y) {
             const Span span(tile, p.rows);
@@ -102,27 +102,20 @@ struct Forward {
             for (int i = 0; i < ZShare::count; i++)
                 packs[i] = load_shared<Pack<T, 8>>(z_share.place(z_tile, i));
             if (count == 0)
-                shift = widen(load_shared<Pack<T, 8>>(z_tile.at(z_tile.offset(0, z_share.column))));
+                tally.shift = widen(load_shared<Pack<T, 8>>(z_tile.at(z_tile.offset(0, z_share.column))));
             count += span.count;
             z_share.store(p.z, span, packs, z_tile);
 #pragma unroll
-            for (int i = 0; i < ZShare::count; i++) {
-                if (!z_share.is_inside(span, i))
-                    break;
-                const Floats values = widen(packs[i]);
-#pragma unroll
-                for (int k = 0; k < 8; k++) {
-                    sum[k] += values[k] - shift[k];
-                    squares[k] = fmaf(values[k] - shift[k], values[k] - shift[k], squares[k]);
-                }
-            }
+            for (int i = 0; i < ZShare::count; i++)
+                if (z_share.is_inside(span, i))
+                    tally.add(packs[i]);
         }
         if (!p.moments)
             return;
         float *const shifts = bias;
         if (z_share.row == 0)
-            store_pack(shifts + z_share.column, shift);
-        const Pack<float, 2> total = add_up<slice>(shared, sum, squares);
+            store_pack(shifts + z_share.column, tally.shift);
+        const Pack<float, 2> total = add_up<slice>(shared, tally.sum, tally.squares);
         if (threadIdx.x < outs)
             p.moments[(int64_t)blockIdx.y * p.z.width + first_out + threadIdx.x] = {(float)count, shifts[threadIdx.x],
                                                                                     total[0], total[1]};
@@ -153,7 +146,7 @@ void fgi_pointwise_forward(fgi_device *device, const fgi_conv_args *args) {
     p.weight = (const float *)args->weight;
     p.bias = (const float *)args->bias;
     p.norm = args->norm;
-    p.activation = Activation(args->norm.mean ? args->norm.activation : FG_IDENTITY);
+    p.activation = activation_of(args->norm);
     p.gather = Gather(args->window);
     const Grid grid = plan.schedule(device, p.tiles, p.stages);
     Partials<float> partials(device);

@@ -93,6 +93,24 @@ FGI_DEVICE void await_copies(int pending = most) {
 /* Which way the sum runs through an operand's tile */
 enum Depth { ALONG_ROW, DOWN_COLUMN };
 
+/* Rows or columns [first, first + 16) of an operand, as four 8x8 matrices: the first two are depths 0 to 7. */
+template <Depth depth>
+FGI_DEVICE uint4 load_fragment(uint32_t corner, int first) {
+    const int lane = threadIdx.x % 32, line = lane % 8, across = first + (lane & 8), deep = lane / 16 * 8;
+    uint4 f;
+    if constexpr (depth == ALONG_ROW)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
+                     : "r"(swizzle(corner + (across + line) * 128 + deep * 2))
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
+                     : "r"(swizzle(corner + (deep + line) * 128 + across * 2))
+                     : "memory");
+    return f;
+}
+
 /* A warpgroup's sums [64, N]. Values 2i and 2i + 1 of a thread are neighbours, at row(i) and column(i). */
 template <int N>
 struct Sums {
@@ -132,18 +150,29 @@ struct Warpgroup {
 #pragma unroll
         for (int k = 0; k < depth; k += 16)
             if constexpr (hopper)
-                multiply_at_once<a_depth, b_depth, N>(sums.values, descriptor(a, k * a_step),
-                                                      descriptor(b, k * b_step));
+                multiply_tiles<a_depth, b_depth, N>(sums.values, descriptor(a, k * a_step), descriptor(b, k * b_step));
             else
                 multiply_by_warp<a_depth, b_depth, N>(sums.values, a + k * a_step, b + k * b_step);
         if constexpr (hopper)
             asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
-    /* Waits for the products that the warp has started. */
+    /* Starts sums[i] += a [64, 16] * b [16, 64] for panels of b that lie `b_step` apart, with a in registers. */
+    template <Depth b_depth, int panels>
+    static FGI_DEVICE void multiply(Sums<64> (&sums)[panels], uint4 a, uint32_t b, int b_step) {
+        static_assert(hopper);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int i = 0; i < panels; i++)
+            multiply_registers<b_depth>(sums[i].values, a, descriptor(b, i * b_step));
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+
+    /* Waits for all but the warp's latest `pending` calls of multiply. */
+    template <int pending = 0>
     static FGI_DEVICE void await() {
         if constexpr (hopper)
-            asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+            asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
     }
 
   private:
@@ -152,61 +181,45 @@ struct Warpgroup {
         return 0x4000004000000000 | (corner / 16 + offset / 16 + 0x10000);
     }
 
-#define FGI_EIGHT(d, i)                                                                                                \
-    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]),        \
-        "+f"(d[i + 7])
-#define FGI_WGMMA_OF(type, n, registers, operands, ...)                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" registers "}, " operands ";"     \
-                 : __VA_ARGS__                                                                                         \
-                 : "l"(a), "l"(b), "n"(int(a_depth)), "n"(int(b_depth)))
-#define FGI_WGMMA_IF(n, ...)                                                                                           \
-    if constexpr (N == n && std::is_same_v<T, f16>)                                                                    \
-        FGI_WGMMA_OF("f16", n, __VA_ARGS__);                                                                           \
-    else if constexpr (N == n)                                                                                         \
-    FGI_WGMMA_OF("bf16", n, __VA_ARGS__)
-#define FGI_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+    // clang-format off
+#define FGI_SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                      "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FGI_SUMS_16(i) FGI_SUMS_8(i), FGI_SUMS_8(i + 8)
+#define FGI_SUMS_32 FGI_SUMS_16(0), FGI_SUMS_16(16)
+#define FGI_FIRST_8 "{%0, %1, %2, %3, %4, %5, %6, %7"
 #define FGI_FIRST_16 FGI_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FGI_FIRST_32 FGI_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FGI_TYPED_ASM(before, ...) \
+    if constexpr (std::is_same_v<T, f16>) asm volatile(before ".f16.f16" __VA_ARGS__); \
+    else asm volatile(before ".bf16.bf16" __VA_ARGS__)
+#define FGI_WGMMA_OF(n, ...) FGI_TYPED_ASM("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32", " " __VA_ARGS__)
+#define FGI_TILES "l"(a), "l"(b), "n"(int(a_depth)), "n"(int(b_depth))
 
     template <Depth a_depth, Depth b_depth, int N>
-    static FGI_DEVICE void multiply_at_once(float *d, uint64_t a, uint64_t b) {
-        static_assert(N == 16 || N == 32 || N == 64);
-        FGI_WGMMA_IF(16, FGI_FIRST_8, "%8, %9, 1, 1, 1, %10, %11", FGI_EIGHT(d, 0));
-        FGI_WGMMA_IF(32, FGI_FIRST_16, "%16, %17, 1, 1, 1, %18, %19", FGI_EIGHT(d, 0), FGI_EIGHT(d, 8));
-        FGI_WGMMA_IF(64, FGI_FIRST_32, "%32, %33, 1, 1, 1, %34, %35", FGI_EIGHT(d, 0), FGI_EIGHT(d, 8),
-                     FGI_EIGHT(d, 16), FGI_EIGHT(d, 24));
+    static FGI_DEVICE void multiply_tiles(float *d, uint64_t a, uint64_t b) {
+        if constexpr (N == 16) {
+            FGI_WGMMA_OF(16, FGI_FIRST_8 "}, %8, %9, 1, 1, 1, %10, %11;" : FGI_SUMS_8(0) : FGI_TILES);
+        } else if constexpr (N == 32) {
+            FGI_WGMMA_OF(32, FGI_FIRST_16 "}, %16, %17, 1, 1, 1, %18, %19;" : FGI_SUMS_16(0) : FGI_TILES);
+        } else {
+            static_assert(N == 64);
+            FGI_WGMMA_OF(64, FGI_FIRST_32 "}, %32, %33, 1, 1, 1, %34, %35;" : FGI_SUMS_32 : FGI_TILES);
+        }
     }
 
-    /* Rows or columns [first, first + 16) of an operand, as four 8x8 matrices: the first two are depths 0 to 7. */
-    template <Depth depth>
-    static FGI_DEVICE uint4 load_fragment(uint32_t corner, int first) {
-        const int lane = threadIdx.x % 32, line = lane % 8, across = first + (lane & 8), deep = lane / 16 * 8;
-        uint4 f;
-        if constexpr (depth == ALONG_ROW)
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
-                         : "r"(swizzle(corner + (across + line) * 128 + deep * 2))
-                         : "memory");
-        else
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
-                         : "r"(swizzle(corner + (deep + line) * 128 + across * 2))
-                         : "memory");
-        return f;
+    template <Depth b_depth>
+    static FGI_DEVICE void multiply_registers(float *d, uint4 a, uint64_t b) {
+        FGI_WGMMA_OF(64, FGI_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
+                     : FGI_SUMS_32 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(b_depth)));
     }
-
-#define FGI_MMA_OF(type)                                                                                               \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "   \
-        "{%0, %1, %2, %3};"                                                                                            \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                               \
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_near), "r"(b_far))
 
     static FGI_DEVICE void mma(float *d, uint4 a, uint32_t b_near, uint32_t b_far) {
-        if constexpr (std::is_same_v<T, f16>)
-            FGI_MMA_OF("f16");
-        else
-            FGI_MMA_OF("bf16");
+        FGI_TYPED_ASM("mma.sync.aligned.m16n8k16.row.col.f32",
+                      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+                      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_near), "r"(b_far));
     }
+    // clang-format on
 
     template <Depth a_depth, Depth b_depth, int N>
     static FGI_DEVICE void multiply_by_warp(float *d, uint32_t a_corner, uint32_t b_corner) {

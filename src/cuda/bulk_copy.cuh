@@ -1,0 +1,69 @@
+/* Hopper's copy engine, which brings boxes of a matrix to shared memory with no thread's help, and the barriers that
+ * tell when they have come. */
+#ifndef FGI_CUDA_BULK_COPY_CUH
+#define FGI_CUDA_BULK_COPY_CUH
+
+#include "launch.cuh"
+#include <cuda.h>
+
+namespace fgi {
+
+/* In shared memory. A phase ends after a set number of arrivals, and the bytes that they announced. */
+struct Barrier {
+    uint32_t address;
+
+    FGI_DEVICE Barrier operator[](int i) const { return {address + 8 * i}; }
+    FGI_DEVICE void set_up(int arrivals) const {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\n\tfence.proxy.async.shared::cta;" ::"r"(address),
+                     "r"(arrivals)
+                     : "memory");
+    }
+    FGI_DEVICE void arrive_as_warp() const {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0)
+            asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+    }
+    FGI_DEVICE void announce(int bytes) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    }
+    /* Phase -1 has ended from the start. */
+    FGI_DEVICE void await(int phase) const {
+        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                     "@!done bra again; }" ::"r"(address),
+                     "r"(phase & 1)
+                     : "memory");
+    }
+};
+
+/* A dense 16-bit matrix with rows of a multiple of 16 bytes, as a __grid_constant__ parameter. Outside it lie zeros. */
+struct BoxedMatrix {
+    CUtensorMap map;
+
+    /* A box arrives as a panel of a Tile if it is `swizzled`, and otherwise dense. */
+    void describe(fgi_device *device, const void *data, int64_t rows, int64_t columns, int box_rows, int box_columns,
+                  bool swizzled) {
+        decltype(cuTensorMapEncodeTiled) *encode = nullptr;
+        if (fg_error(device->context) != FG_OK ||
+            !FGI_CUDA_FIND(device, fgi_cuda_library("libcuda.so.1"), encode, cuTensorMapEncodeTiled))
+            return;
+        const cuuint64_t dims[] = {(cuuint64_t)columns, (cuuint64_t)rows}, pitch = 2 * columns;
+        const cuuint32_t box[] = {(cuuint32_t)box_columns, (cuuint32_t)box_rows}, steps[] = {1, 1};
+        fgi_cuda_stream(device);
+        const CUresult result =
+            encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, (void *)data, dims, &pitch, box, steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        fgi_cuda_check(device, (cudaError_t)result, "describing a matrix");
+    }
+
+    FGI_DEVICE void fetch(uint32_t to, int row, int column, Barrier arrival) const {
+        asm volatile(
+            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+            "[%4];" ::"r"(to),
+            "l"(&map), "r"(column), "r"(row), "r"(arrival.address)
+            : "memory");
+    }
+};
+
+} // namespace fgi
+#endif
