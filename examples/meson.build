@@ -4,6 +4,7 @@ foreach name : [
   'custom_op',
   'exercises',
   'finetune',
+  'fit_line',
   'gradient_penalty',
   'hadamard_nvrtc',
   'train_diracnet',
