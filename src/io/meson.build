@@ -1,3 +1,4 @@
+file_libraries = []
 foreach name : ['zlib', 'jansson', 'libjpeg', 'libpng', 'libzip']
   optional = dependency(name, required: get_option(name))
   # Only libjpeg-turbo can decode a part of a picture.
@@ -5,10 +6,10 @@ foreach name : ['zlib', 'jansson', 'libjpeg', 'libpng', 'libzip']
   assert(found or not get_option(name).enabled(), 'the option libjpeg needs libjpeg-turbo')
   config.set10('FGI_WITH_' + name.to_upper(), found)
   if found
-    dependencies += optional
+    file_libraries += optional
   endif
 endforeach
-dependencies += dependency('threads')
+dependencies += file_libraries + [dependency('threads')]
 
 sources += files(
   'arena.c',
