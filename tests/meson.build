@@ -9,8 +9,10 @@ test_dependencies = [fusegrad_dep, criterion, dependency('threads')]
 test_includes = include_directories('.', '../cli')
 test_args = ['-DSOURCE_ROOT="@0@"'.format(meson.project_source_root()),
              '-DBUILD_ROOT="@0@"'.format(meson.project_build_root())]
+subdir('cli')
 subdir('cuda')
 subdir('engine')
+subdir('io')
 subdir('ops')
 
 tests = executable('tests', test_sources, c_args: test_args, include_directories: test_includes,

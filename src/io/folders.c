@@ -7,59 +7,50 @@
 
 enum { MOST_DEPTH = 16 };
 
-static size_t count_photos(fgi_arena *scratch, const fgi_listing *folder) {
+/* Counts the photos in a folder itself, up to `most`, and adds them to `photos` unless that is NULL. */
+static size_t find_photos(fg_dataset *dataset, const fgi_listing *folder, size_t most, fgi_texts *photos) {
+    fgi_arena scratch = {.fg = dataset->arena.fg};
     size_t count = 0;
-    for (size_t i = 0; i < folder->files.count; i++) {
-        const char *path = fgi_path_in(scratch, folder->path, folder->files.items[i]);
-        count += path && fgi_is_meant_as_photo(path);
+    for (size_t i = 0; i < folder->files.count && count < most; i++) {
+        const char *path = fgi_path_in(&scratch, folder->path, folder->files.items[i]);
+        if (!path || !fgi_is_meant_as_photo(path))
+            continue;
+        count++;
+        if (photos)
+            fgi_texts_add(&dataset->arena, photos, fgi_arena_copy(&dataset->arena, path));
     }
+    fgi_arena_free(&scratch);
     return count;
 }
 
-/* Adds the photos in a folder and all below it. */
-static void add_photos(fg_dataset *dataset, const char *path, int depth, fgi_texts *photos) {
+/* The same for the folder `name` and all below it. */
+static size_t find_photos_below(fg_dataset *dataset, const char *parent, const char *name, int depth, size_t most,
+                                fgi_texts *photos) {
     fgi_arena scratch = {.fg = dataset->arena.fg};
+    const char *path = fgi_path_in(&scratch, parent, name);
     fgi_listing folder;
     if (depth > MOST_DEPTH)
         fgi_report_file(scratch.fg, FG_IO, path, "is over the limit of %d folders deep; is a link a loop?", MOST_DEPTH);
     fgi_list_folder(&scratch, path, &folder);
-    for (size_t i = 0; i < folder.files.count; i++) {
-        const char *file = fgi_path_in(&scratch, path, folder.files.items[i]);
-        if (file && fgi_is_meant_as_photo(file))
-            fgi_texts_add(&dataset->arena, photos, fgi_arena_copy(&dataset->arena, file));
-    }
-    for (size_t i = 0; i < folder.folders.count; i++)
-        add_photos(dataset, fgi_path_in(&scratch, path, folder.folders.items[i]), depth + 1, photos);
+    size_t count = find_photos(dataset, &folder, most, photos);
+    for (size_t i = 0; i < folder.folders.count && count < most; i++)
+        count += find_photos_below(dataset, path, folder.folders.items[i], depth + 1, most - count, photos);
     fgi_arena_free(&scratch);
+    return count;
 }
 
-static bool has_photos(fgi_arena *scratch, const char *path, int depth) {
-    fgi_listing folder;
-    if (depth > MOST_DEPTH || !fgi_list_folder(scratch, path, &folder))
-        return false;
-    for (size_t i = 0; i < folder.files.count; i++) {
-        const char *file = fgi_path_in(scratch, path, folder.files.items[i]);
-        if (file && fgi_is_meant_as_photo(file))
-            return true;
-    }
-    for (size_t i = 0; i < folder.folders.count; i++)
-        if (has_photos(scratch, fgi_path_in(scratch, path, folder.folders.items[i]), depth + 1))
-            return true;
-    return false;
+static bool has_photos(fg_dataset *dataset, const fgi_listing *parent, const char *name) {
+    return find_photos_below(dataset, parent->path, name, 0, 1, NULL) > 0;
 }
 
 /* Keeps only the folders that hold photos, and returns how many those are. */
-static size_t keep_classes(fg_dataset *dataset, fgi_listing *part) {
-    size_t kept = 0;
-    for (size_t i = 0; i < part->folders.count; i++) {
-        fgi_arena scratch = {.fg = dataset->arena.fg};
-        if (has_photos(&scratch, fgi_path_in(&scratch, part->path, part->folders.items[i]), 0))
-            part->folders.items[kept++] = part->folders.items[i];
-        fgi_arena_free(&scratch);
-    }
-    if (kept < part->folders.count)
-        part->folders.items[kept] = NULL;
-    return part->folders.count = kept;
+static size_t keep_classes(fg_dataset *dataset, fgi_arena *scratch, fgi_listing *part) {
+    fgi_texts classes = {0};
+    for (size_t i = 0; i < part->folders.count; i++)
+        if (has_photos(dataset, part, part->folders.items[i]))
+            fgi_texts_add(scratch, &classes, part->folders.items[i]);
+    part->folders = classes;
+    return classes.count;
 }
 
 /* A folder of this name is a part of the data only if its photos lie in classes: "train" may be a class itself. */
@@ -67,7 +58,7 @@ static bool find_part(fg_dataset *dataset, fgi_arena *scratch, const fgi_listing
                       fgi_listing *part) {
     const char *found = fgi_find_name(top->folders, name);
     return found && fgi_list_folder(scratch, fgi_path_in(scratch, top->path, found), part) &&
-           keep_classes(dataset, part) > count_photos(scratch, part) / 2;
+           keep_classes(dataset, scratch, part) > find_photos(dataset, part, SIZE_MAX, NULL);
 }
 
 static void read_part(fg_dataset *dataset, fgi_arena *scratch, const fgi_listing *part) {
@@ -83,7 +74,7 @@ static void read_part(fg_dataset *dataset, fgi_arena *scratch, const fgi_listing
             fgi_report_file(scratch->fg, FG_INVALID, path, "is none of the %" PRId64 " classes, which begin with '%s'",
                             label, names[0]);
         size_t row = photos.count;
-        add_photos(dataset, path, 0, &photos);
+        find_photos_below(dataset, part->path, part->folders.items[i], 0, SIZE_MAX, &photos);
         for (; row < photos.count && !fg_error(scratch->fg); row++)
             if ((dataset->labels = fgi_arena_grow(&dataset->arena, dataset->labels, row, sizeof *dataset->labels)))
                 dataset->labels[row] = label;
@@ -92,9 +83,18 @@ static void read_part(fg_dataset *dataset, fgi_arena *scratch, const fgi_listing
     dataset->info.count = (int64_t)photos.count;
     while (names[dataset->info.classes])
         dataset->info.classes++;
-    const size_t strays = count_photos(scratch, part);
+    const size_t strays = find_photos(dataset, part, SIZE_MAX, NULL);
     if (strays > 0)
         FGI_NOTE(dataset, "%s: %zu photos lie in no class's folder, and are left out", part->path, strays);
+}
+
+static void note_unused_folders(fg_dataset *dataset, const fgi_listing *top, const char *held_out) {
+    for (size_t i = 0; i < top->folders.count; i++) {
+        const char *name = top->folders.items[i];
+        if (strcasecmp(name, "train") != 0 && strcasecmp(name, held_out) != 0 && has_photos(dataset, top, name))
+            FGI_NOTE(dataset, "%s: the photos in '%s' are not used; the classes are the folders in 'train'", top->path,
+                     name);
+    }
 }
 
 fgi_found fgi_open_photos(fg_dataset *dataset, const fgi_listing *folder) {
@@ -103,11 +103,15 @@ fgi_found fgi_open_photos(fg_dataset *dataset, const fgi_listing *folder) {
     fgi_listing train, held_out;
     fgi_found found = FGI_ONE_PART;
     if (find_part(dataset, &scratch, folder, "train", &train)) {
-        for (size_t i = 0; i < 4 && found == FGI_ONE_PART; i++)
-            found = find_part(dataset, &scratch, folder, held_out_names[i], &held_out) ? FGI_TWO_PARTS : FGI_ONE_PART;
+        const char *used = NULL;
+        for (size_t i = 0; i < 4 && !used; i++)
+            used = find_part(dataset, &scratch, folder, held_out_names[i], &held_out) ? held_out_names[i] : NULL;
+        found = used ? FGI_TWO_PARTS : FGI_ONE_PART;
+        if (!dataset->held_out)
+            note_unused_folders(dataset, folder, used ? used : "");
     } else {
         train = *folder;
-        found = keep_classes(dataset, &train) > 0 ? FGI_ONE_PART : FGI_NOT_THIS_FORMAT;
+        found = keep_classes(dataset, &scratch, &train) > 0 ? FGI_ONE_PART : FGI_NOT_THIS_FORMAT;
     }
     if (found && !dataset->options.class_names)
         dataset->options.class_names = fgi_texts_copy(&dataset->arena, train.folders.items).items;

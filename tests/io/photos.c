@@ -119,7 +119,7 @@ Test(photos, classes_are_whole_names_numbered_once) {
     cr_expect_str_eq(test->class_names[test->labels[0]], "wildcat");
     cr_expect(train->labels[1] == 1 && strstr(train->photos[1], "/cat/") && train->channels == 1 &&
               train->height == 12);
-    cr_expect(train->has_held_out && strstr(test->notes[0], "VALID"));
+    cr_expect(train->has_held_out && strstr(test->notes[0], "VALID") && strstr(train->notes[0], "'test' are not used"));
 
     const char *const names[] = {"wildcat", "dog", NULL};
     test = open_photos(fg, FG_DATASET(.split = "test", .class_names = names));
