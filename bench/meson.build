@@ -4,3 +4,5 @@ if openmp.found()
   executable('cpu-limits', 'cpu_limits.c', dependencies: [fusegrad_dep, openmp, openblas], build_by_default: false,
              c_args: strict_args + ['-ffp-contract=fast'] + (openblas.found() ? ['-DWITH_OPENBLAS'] : []))
 endif
+
+executable('loader', 'loader.c', c_args: strict_args, dependencies: fusegrad_dep, build_by_default: false)
