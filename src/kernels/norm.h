@@ -18,7 +18,9 @@ FGI_BEGIN_DECLS
  * and *batches, if set, goes up by one.
  *
  * Backward folds the moments' gradients (both set, or both NULL) into that of z as it loads it:
- *     dz + (d_mean + 2 * d_variance * (z - mean)) / rows */
+ *     dz + (d_mean + 2 * d_variance * (z - mean)) / rows
+ * In a 16-bit type the second term is often under half an ulp of dz, which is on the type's grid already. Rounding
+ * the sum to the nearest would drop it in every row, so a kernel that rounds it must take it off the grid first. */
 typedef struct {
     void *mean, *variance; /* NULL: z is not measured */
     void *running_mean, *running_variance;
@@ -56,11 +58,15 @@ FGI_KERNEL(moments_forward, fgi_moments_args);
 FGI_KERNEL(moments_backward, fgi_moments_args);
 
 /* y = activation(u + residual). Backward has no residual to add: if there was one it gets y, and tests that
- * in the place of u; otherwise y is NULL. It always writes dx. d_residual = h. */
+ * in the place of u; otherwise y is NULL. It always writes dx. d_residual = h.
+ *
+ * With `split` there is no residual and no activation. y and dy are then [rows, 2, channels], NCReLU's two halves
+ * of u (kernels/ncrelu.h), and h is their merge by the signs of u. */
 typedef struct {
     fg_dtype dtype;
     int64_t rows, channels;
     const void *x, *residual;
+    bool split;
     fgi_norm norm;
     void *y;
     const void *dy;
