@@ -24,9 +24,14 @@ libfusegrad = library('fusegrad', sources, objects: objects, c_args: strict_args
                       gnu_symbol_visibility: 'hidden', version: meson.project_version(), install: true)
 fusegrad_dep = declare_dependency(link_with: libfusegrad, include_directories: public_includes, dependencies: libm)
 
+install_headers('include/fusegrad.h')
+install_subdir('include/fusegrad', install_dir: get_option('includedir'))
+import('pkgconfig').generate(libfusegrad, description: 'Train convolutional networks from plain C', libraries: libm)
+
 subdir('cli')
 fusegrad_command = executable('fusegrad', cli_sources, link_with: case_table,
-                              c_args: strict_args, dependencies: fusegrad_dep)
+                              c_args: strict_args, dependencies: fusegrad_dep, install: true,
+                              install_rpath: get_option('prefix') / get_option('libdir'))
 subdir('examples')
 subdir('tests')
 subdir('bench')
