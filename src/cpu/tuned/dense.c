@@ -42,29 +42,70 @@ static int64_t first_reaching(const fgi_axis *axis, int64_t tap, int64_t input, 
     return lesser(greater(divide_up(distance, axis->stride), begin), end);
 }
 
-/* Fills the columns of count output pixels from x; or, given dx, adds them to the pixels that they came from.
- * Taps are written in order, since each may spill into the next. */
+/* Outputs begin up to end of a row, and one row of their taps. input is the first pixel of the row of x that those
+ * read. */
+typedef struct {
+    int64_t begin, end, input;
+    real *columns;
+} tap_row;
+
+/* Fills the columns from x; or, given dx, adds them to the pixels that they came from. Taps are written in order,
+ * since each may spill into the next. */
+static void move_taps(const conv_job *job, tap_row row, const columns *block, real *dx) {
+    const fgi_axis *w = &job->args->window.w;
+    const int64_t width = block->channels.count, pitch = block->pitch;
+    for (int64_t kw = 0; kw < w->kernel; kw++) {
+        const int64_t inside = first_reaching(w, kw, 0, row.begin, row.end);
+        const int64_t beyond = first_reaching(w, kw, w->in, inside, row.end);
+        const run pixels = {row.input + tap_input(w, inside, kw), beyond - inside, w->stride};
+        real *at = row.columns + kw * width;
+        if (dx) {
+            add_to_pixels(dx, job->x.channels, pixels, at + (inside - row.begin) * pitch, block);
+        } else {
+            clear_rows(at, inside - row.begin, pitch, width);
+            read_pixels(&job->x, pixels, block->channels, at + (inside - row.begin) * pitch, pitch);
+            clear_rows(at + (beyond - row.begin) * pitch, row.end - beyond, pitch, width);
+        }
+    }
+}
+
+/* A first layer has few channels and no norm, and a row of taps is one run of x: copies those whole, and then clears
+ * what they took from beyond the image's sides. False if that cannot be done. */
+static bool copy_tap_runs(const conv_job *job, tap_row row, const columns *block) {
+    const fgi_axis *w = &job->args->window.w;
+    const int64_t channels = job->x.channels, pitch = block->pitch, length = w->kernel * channels;
+    const run starts = {row.input + row.begin * w->stride - w->padding, row.end - row.begin, w->stride};
+    if (job->x.scale || w->dilation > 1 || block->channels.count < channels || starts.first < 0 ||
+        starts.first + (starts.count - 1) * w->stride + w->kernel > input_pixels(&job->args->window))
+        return false;
+    const real *x = job->x.x + starts.first * channels;
+    for (int64_t c = 0; c < length; c += LANES)
+        for (int64_t p = 0; p < starts.count; p++)
+            store(row.columns + p * pitch + c, load_some(x + p * starts.step * channels + c, length - c));
+    for (int64_t p = row.begin, over; p < row.end && (over = w->padding - p * w->stride) > 0; p++)
+        clear(row.columns + (p - row.begin) * pitch, lesser(over, w->kernel) * channels);
+    for (int64_t p = row.end - 1, kept;
+         p >= row.begin && (kept = greater(w->in + w->padding - p * w->stride, 0)) < w->kernel; p--)
+        clear(row.columns + (p - row.begin) * pitch + kept * channels, length - kept * channels);
+    return true;
+}
+
 static void move_columns(const conv_job *job, int64_t first, int64_t count, const columns *block, real *dx) {
     const fgi_axis *h = &job->args->window.h, *w = &job->args->window.w;
-    const int64_t width = block->channels.count, pitch = block->pitch;
+    const int64_t row_width = w->kernel * block->channels.count;
     for (int64_t done = 0, length; done < count; done += length) {
         const int64_t row = (first + done) / w->out, begin = (first + done) % w->out;
         const int64_t image = row / h->out, output_y = row % h->out;
         length = lesser(w->out - begin, count - done);
-        real *at = block->data + done * pitch;
-        for (int64_t kh = 0; kh < h->kernel; kh++)
-            for (int64_t kw = 0, y = tap_input(h, output_y, kh); kw < w->kernel; kw++, at += width) {
-                const int64_t inside = first_reaching(w, kw, 0, begin, begin + length);
-                const int64_t beyond = y < 0 ? inside : first_reaching(w, kw, w->in, inside, begin + length);
-                const run pixels = {(image * h->in + y) * w->in + tap_input(w, inside, kw), beyond - inside, w->stride};
-                if (dx) {
-                    add_to_pixels(dx, job->x.channels, pixels, at + (inside - begin) * pitch, block);
-                    continue;
-                }
-                clear_rows(at, inside - begin, pitch, width);
-                read_pixels(&job->x, pixels, block->channels, at + (inside - begin) * pitch, pitch);
-                clear_rows(at + (beyond - begin) * pitch, begin + length - beyond, pitch, width);
-            }
+        for (int64_t kh = 0; kh < h->kernel; kh++) {
+            const int64_t y = tap_input(h, output_y, kh);
+            const tap_row taps = {begin, begin + length, (image * h->in + y) * w->in,
+                                  block->data + done * block->pitch + kh * row_width};
+            if (y < 0 && !dx)
+                clear_rows(taps.columns, length, block->pitch, row_width);
+            else if (y >= 0 && (dx || block->channels.count >= LINE || !copy_tap_runs(job, taps, block)))
+                move_taps(job, taps, block, dx);
+        }
     }
 }
 
@@ -75,9 +116,11 @@ static void gather(const conv_job *job, int64_t first, int64_t count, const colu
         move_columns(job, first, count, block, NULL);
 }
 
-/* With room for the last tap to spill. */
+/* With room for the last tap, or the last row of taps, to spill. */
 static int64_t columns_pitch(const fgi_window *window, int64_t channels) {
-    return pitch_for((tap_count(window) - 1) * channels + round_up(channels, LANES));
+    const int64_t row = window->w.kernel * channels;
+    return pitch_for((window->h.kernel - 1) * row +
+                     greater(row - channels + round_up(channels, LANES), round_up(row, LANES)));
 }
 
 /* The next block of a range: all of them are about as long, and whole tiles. */

@@ -43,9 +43,12 @@ INLINE void convolve_tile(const sweep *s, form f, int pixels, const real *from, 
         if (x)
             prefetch(x + p * s->x.channels + c, s->lead);
         sums[p] = !f.backward && s->bias ? load_some(s->bias + c, count) : splat(0);
-        if (f.backward)
-            inputs[p] =
-                x ? normed(&s->x, load_some(x + p * s->x.channels + c, count), s->channels.first + c, count) : splat(0);
+        inputs[p] = x ? load_some(x + p * s->x.channels + c, count) : splat(0);
+    }
+    if (x && s->x.scale) {
+        const affine norm = affine_at(&s->x, s->channels.first + c, count);
+        UNROLLED (p, pixels)
+            inputs[p] = activate(&s->x, apply(norm, inputs[p]));
     }
     for (const tap_group *group = s->groups, *end = group + s->group_count; group < end; group++) {
         const real *at = from + group->place + c;

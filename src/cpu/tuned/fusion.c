@@ -1,8 +1,30 @@
 /* Batch norm's two halves: as pieces for the convolutions, and as kernels of their own. */
 #include "fusion.h"
 
-/* Sums run in registers over this many pixels, and then go on in double. */
-enum { MEASURED_PIXELS = 64, SUMMED_PIXELS = 32 };
+/* Every pass goes down a few pixels of a strip of channels, with the strip's vectors and sums in registers. */
+enum { STRIP = 2, READ_PIXELS = 2, MEASURED_PIXELS = 64, SUMMED_PIXELS = 32 };
+
+/* count is the number of channels in each vector. */
+typedef struct {
+    int64_t c, vectors, count;
+} strip;
+
+/* Calls an inlined function(..., strip) for each strip of a slice. */
+#define FOR_STRIPS(channels, function, ...)                                                                            \
+    for (int64_t c_ = (channels).first, left_ = (channels).count; left_ > 0;) {                                        \
+        const int64_t width_ = left_ >= STRIP * LANES ? STRIP * LANES : LANES;                                         \
+        if (width_ > LANES)                                                                                            \
+            function(__VA_ARGS__, (strip){c_, STRIP, LANES});                                                          \
+        else                                                                                                           \
+            function(__VA_ARGS__, (strip){c_, 1, left_});                                                              \
+        c_ += width_, left_ -= width_;                                                                                 \
+    }
+
+INLINE void prefetch_strip(const real *at, int64_t lead, strip in) {
+    UNROLLED (v, in.vectors)
+        if (v * LANES % LINE == 0)
+            prefetch(at, lead + v * LANES);
+}
 
 bool normed_source(fgi_device *device, source *s, const void *x, int64_t channels, const fgi_norm *norm) {
     *s = (source){x, NULL, channels, norm->mean, NULL, norm->bias, NAN, NAN, round_up(LEAD, channels)};
@@ -34,32 +56,38 @@ bool folded_source(fgi_device *device, source *s, const fgi_moments_args *a) {
     return true;
 }
 
-INLINE void read_vector(const source *s, int64_t i, int64_t c, int64_t count, real *to, int64_t stored) {
-    vec value = load_some(s->x + i, count);
-    prefetch(s->x + i, s->lead);
-    if (s->addend) {
-        prefetch(s->addend + i, s->lead);
-        value = clamp(affine(s, value, c, count) + load_some(s->addend + i, count), splat(s->low), splat(s->high));
-    } else {
-        value = normed(s, value, c, count);
+/* s comes by value, so that the stores cannot change it and its tests leave the loop. Channel `first` goes to `to`. */
+INLINE void read_strip(source s, run pixels, real *to, int64_t first, int64_t pitch, bool exact, strip in) {
+    affine f[STRIP] = {0};
+    UNROLLED (v, in.vectors)
+        if (s.scale)
+            f[v] = affine_at(&s, in.c + v * LANES, in.count);
+    to += in.c - first;
+    for (int64_t p = 0, i = pixels.first * s.channels + in.c; p < pixels.count; p++, i += pixels.step * s.channels) {
+        prefetch_strip(s.x + i, s.lead, in);
+        if (s.addend)
+            prefetch_strip(s.addend + i, s.lead, in);
+        UNROLLED (v, in.vectors) {
+            vec value = load_some(s.x + i + v * LANES, in.count);
+            if (s.addend)
+                value = activate(&s, apply(f[v], value) + load_some(s.addend + i + v * LANES, in.count));
+            else if (s.scale)
+                value = activate(&s, apply(f[v], value));
+            store_some(to + p * pitch + v * LANES, value, exact ? in.count : LANES);
+        }
     }
-    store_some(to, value, stored);
 }
 
-/* s comes by value, so that the stores cannot change it and its tests leave the loops. */
-INLINE void read_rows(source s, run pixels, slice channels, real *to, int64_t pitch, bool exact) {
-    const int64_t rest = channels.count % LANES, whole = channels.count - rest;
-    const int64_t first = pixels.first * s.channels + channels.first, step = pixels.step * s.channels;
-    for (int64_t p = 0; whole && p < pixels.count; p++)
-        for (int64_t c = 0; c < whole; c += LANES)
-            read_vector(&s, first + p * step + c, channels.first + c, LANES, to + p * pitch + c, LANES);
-    for (int64_t p = 0; rest && p < pixels.count; p++)
-        read_vector(&s, first + p * step + whole, channels.first + whole, rest, to + p * pitch + whole,
-                    exact ? rest : LANES);
+INLINE void read_rows(const source *s, run pixels, slice channels, real *to, int64_t pitch, bool exact) {
+    const int64_t at_once = channels.count <= STRIP * LANES ? pixels.count : READ_PIXELS;
+    for (int64_t p = 0; p < pixels.count; p += at_once) {
+        const run some = {pixels.first + p * pixels.step, lesser(at_once, pixels.count - p), pixels.step};
+        FOR_STRIPS(channels, read_strip, *s, some, to + p * pitch, channels.first, pitch, exact)
+    }
 }
 
 void read_pixels(const source *s, run pixels, slice channels, real *to, int64_t pitch) {
-    read_rows(*s, pixels, channels, to, pitch, false);
+    read_rows(s, pixels, channels, to, pitch, false);
 }
 
 /* ---- Sums by channel ---- */
@@ -88,36 +116,38 @@ INLINE void join_moments(double *restrict count, double *restrict mean, double *
 }
 
 /* Sums are taken about the first pixel, so that a large mean does not cancel the variance. */
-INLINE void measure_vector(const tally *t, int64_t range, const real *z, int64_t pixels, int64_t c, int64_t count) {
-    const vec origin = load_some(z + c, count);
-    vec sum = splat(0), squares = splat(0);
-    for (int64_t p = 0; p < pixels; p++) {
-        const vec value = load_some(z + p * t->channels + c, count) - origin;
-        sum += value;
-        squares += value * value;
+INLINE void measure_strip(const tally *t, int64_t range, const real *z, int64_t pixels, strip in) {
+    vec origin[STRIP], sum[STRIP] = {0}, squares[STRIP] = {0};
+    UNROLLED (v, in.vectors)
+        origin[v] = load_some(z + in.c + v * LANES, in.count);
+    for (int64_t p = 0; p < pixels; p++)
+        UNROLLED (v, in.vectors) {
+            const vec value = load_some(z + p * t->channels + in.c + v * LANES, in.count) - origin[v];
+            sum[v] += value;
+            squares[v] += value * value;
+        }
+    real origins[STRIP * LANES], sums[STRIP * LANES], all_squares[STRIP * LANES];
+    UNROLLED (v, in.vectors) {
+        store(origins + v * LANES, origin[v]);
+        store(sums + v * LANES, sum[v]);
+        store(all_squares + v * LANES, squares[v]);
     }
-    real lanes[3][LANES];
-    store(lanes[0], origin), store(lanes[1], sum), store(lanes[2], squares);
-    double *restrict counts = tally_row(t, range, COUNT) + c, *restrict means = tally_row(t, range, MEAN) + c,
-                     *restrict all_squares = tally_row(t, range, SQUARES) + c;
+    double *to[] = {tally_row(t, range, COUNT) + in.c, tally_row(t, range, MEAN) + in.c,
+                    tally_row(t, range, SQUARES) + in.c};
     const double n = (double)pixels, inverse = 1 / n;
+    const int64_t lanes = in.vectors * lesser(in.count, LANES);
 #pragma omp simd
-    for (int64_t i = 0; i < count; i++) {
-        const double offset = lanes[1][i] * inverse;
-        join_moments(counts + i, means + i, all_squares + i, n, lanes[0][i] + offset,
-                     lanes[2][i] - offset * lanes[1][i]);
+    for (int64_t i = 0; i < lanes; i++) {
+        const double offset = sums[i] * inverse;
+        join_moments(to[COUNT] + i, to[MEAN] + i, to[SQUARES] + i, n, origins[i] + offset,
+                     all_squares[i] - offset * sums[i]);
     }
 }
 
 void measure(const tally *t, const cell *at, const real *z, int64_t first, int64_t count) {
-    const int64_t end = at->channels.first + at->channels.count;
     for (int64_t p = first, pixels; t->data && p < first + count; p += pixels) {
         pixels = divide_up(first + count - p, divide_up(first + count - p, MEASURED_PIXELS));
-        int64_t c = at->channels.first;
-        for (; c + LANES <= end; c += LANES)
-            measure_vector(t, at->range, z + p * t->channels, pixels, c, LANES);
-        if (c < end)
-            measure_vector(t, at->range, z + p * t->channels, pixels, c, end - c);
+        FOR_STRIPS(at->channels, measure_strip, t, at->range, z + p * t->channels, pixels)
     }
 }
 
@@ -142,48 +172,52 @@ typedef struct {
     real *dx, *d_residual;
 } gradients;
 
-INLINE void norm_backward_vector(const tally *t, int64_t range, source s, gradients g, run pixels, int64_t c,
-                                 int64_t count) {
-    const vec centre = load_some(s.centre + c, count), scale = load_some(s.scale + c, count);
-    const vec shift = load_some(s.shift + c, count), low = splat(s.low), high = splat(s.high);
-    vec s1 = splat(0), s2 = splat(0);
-    for (int64_t p = 0, i = pixels.first * s.channels + c; p < pixels.count; p++, i += s.channels) {
-        const vec centred = load_some(s.x + i, count) - centre;
-        const vec u = g.y ? load_some(g.y + i, count) : madd(centred, scale, shift);
-        const vec h = zero_where((u <= low) | (u >= high), load_some(g.dy + i, count));
-        s1 += h;
-        s2 = madd(h, centred, s2);
-        store_some(g.dx + i, h * scale, count);
-        if (g.d_residual)
-            store_some(g.d_residual + i, h, count);
+/* lead is how far ahead to prefetch, or 0 if the arrays are in cache. */
+INLINE void norm_backward_strip(const tally *t, int64_t range, source s, gradients g, run pixels, int64_t lead,
+                                strip in) {
+    const vec low = splat(s.low), high = splat(s.high);
+    affine f[STRIP];
+    vec s1[STRIP] = {0}, s2[STRIP] = {0};
+    UNROLLED (v, in.vectors)
+        f[v] = affine_at(&s, in.c + v * LANES, in.count);
+    for (int64_t p = 0, first = pixels.first * s.channels + in.c; p < pixels.count; p++, first += s.channels) {
+        const real *const arrays[] = {s.x, g.dy, g.dx, g.y, g.d_residual};
+        UNROLLED (k, 5)
+            if (lead && arrays[k])
+                prefetch_strip(arrays[k] + first, lead, in);
+        UNROLLED (v, in.vectors) {
+            const int64_t i = first + v * LANES;
+            const vec x = load_some(s.x + i, in.count), u = g.y ? load_some(g.y + i, in.count) : apply(f[v], x);
+            const vec h = zero_where((u <= low) | (u >= high), load_some(g.dy + i, in.count));
+            s1[v] += h;
+            s2[v] = madd(h, x - f[v].centre, s2[v]);
+            store_some(g.dx + i, h * f[v].scale, in.count);
+            if (g.d_residual)
+                store_some(g.d_residual + i, h, in.count);
+        }
     }
     if (!t->data)
         return;
-    real lanes[2][LANES];
-    store(lanes[S1], s1), store(lanes[S2], s2);
-    double *sums[] = {tally_row(t, range, S1) + c, tally_row(t, range, S2) + c};
-#pragma omp simd
-    for (int64_t i = 0; i < count; i++) {
-        sums[S1][i] += lanes[S1][i];
-        sums[S2][i] += lanes[S2][i];
+    real sums[2][STRIP * LANES];
+    UNROLLED (v, in.vectors) {
+        store(sums[S1] + v * LANES, s1[v]);
+        store(sums[S2] + v * LANES, s2[v]);
     }
-}
-
-INLINE void norm_backward(const tally *t, const cell *at, const source *s, gradients g, run pixels, int64_t at_once) {
-    const int64_t end = at->channels.first + at->channels.count;
-    for (int64_t p = 0; p < pixels.count; p += at_once) {
-        const run some = {pixels.first + p, lesser(at_once, pixels.count - p), 1};
-        int64_t c = at->channels.first;
-        for (; c + LANES <= end; c += LANES)
-            norm_backward_vector(t, at->range, *s, g, some, c, LANES);
-        if (c < end)
-            norm_backward_vector(t, at->range, *s, g, some, c, end - c);
+    double *to[] = {tally_row(t, range, S1) + in.c, tally_row(t, range, S2) + in.c};
+    const int64_t lanes = in.vectors * lesser(in.count, LANES);
+#pragma omp simd
+    for (int64_t i = 0; i < lanes; i++) {
+        to[S1][i] += sums[S1][i];
+        to[S2][i] += sums[S2][i];
     }
 }
 
 void through_norm(const tally *t, const cell *at, const source *s, real *dx, int64_t first, int64_t count) {
-    if (s->scale)
-        norm_backward(t, at, s, (gradients){NULL, dx, dx, NULL}, (run){first, count, 1}, SUMMED_PIXELS);
+    for (int64_t p = first, pixels; s->scale && p < first + count; p += pixels) {
+        pixels = divide_up(first + count - p, divide_up(first + count - p, SUMMED_PIXELS));
+        FOR_STRIPS(at->channels, norm_backward_strip, t, at->range, *s, (gradients){NULL, dx, dx, NULL},
+                   (run){p, pixels, 1}, 0)
+    }
 }
 
 void finish_norm_gradients(const tally *t, const fgi_norm *norm) {
@@ -216,8 +250,8 @@ static cell whole_rows(const half_job *j, fgi_task task) {
 static void read_task(const void *job, fgi_task task) {
     const half_job *j = job;
     const int64_t channels = j->from.channels;
-    read_rows(j->from, (run){task.begin, task.end - task.begin, 1}, (slice){0, channels}, j->to + task.begin * channels,
-              channels, true);
+    read_rows(&j->from, (run){task.begin, task.end - task.begin, 1}, (slice){0, channels},
+              j->to + task.begin * channels, channels, true);
 }
 
 static void measure_task(const void *job, fgi_task task) {
@@ -229,7 +263,10 @@ static void measure_task(const void *job, fgi_task task) {
 static void norm_backward_task(const void *job, fgi_task task) {
     const half_job *j = job;
     const cell at = whole_rows(j, task);
-    norm_backward(&j->sums, &at, &j->from, j->g, (run){task.begin, task.end - task.begin, 1}, 4);
+    for (int64_t p = task.begin; p < task.end; p += READ_PIXELS) {
+        const run pixels = {p, lesser(READ_PIXELS, task.end - p), 1};
+        FOR_STRIPS(at.channels, norm_backward_strip, &j->sums, at.range, j->from, j->g, pixels, j->from.lead)
+    }
 }
 
 void TUNED(moments_forward)(fgi_device *device, const fgi_moments_args *a) {

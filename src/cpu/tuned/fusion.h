@@ -27,13 +27,21 @@ typedef struct {
     int64_t channels, ranges;
 } tally;
 
-INLINE vec affine(const source *s, vec x, int64_t c, int64_t count) {
-    return madd(x - load_some(s->centre + c, count), load_some(s->scale + c, count), load_some(s->shift + c, count));
+/* A source's vectors for count channels from c on. */
+typedef struct {
+    vec centre, scale, shift;
+} affine;
+
+INLINE affine affine_at(const source *s, int64_t c, int64_t count) {
+    return (affine){load_some(s->centre + c, count), load_some(s->scale + c, count), load_some(s->shift + c, count)};
 }
 
-/* The value of a source with no addend, from its x in count channels from c on. */
-INLINE vec normed(const source *s, vec x, int64_t c, int64_t count) {
-    return s->scale ? clamp(affine(s, x, c, count), splat(s->low), splat(s->high)) : x;
+INLINE vec apply(affine f, vec x) {
+    return madd(x - f.centre, f.scale, f.shift);
+}
+
+INLINE vec activate(const source *s, vec u) {
+    return clamp(u, splat(s->low), splat(s->high));
 }
 
 #define normed_source TUNED(normed_source)

@@ -52,9 +52,10 @@ INLINE void run_tile(const product *p, int64_t i, int64_t panel) {
     const real *a = p->a.data + i * p->a.row, *b = p->b.data + panel * p->b.panel;
     const real *start = p->start ? p->start + i * p->start_pitch + j : NULL;
     real *c = p->c + i * p->c_pitch + j;
+    const int64_t to_next_tile = m > TILE_ROWS ? TILE_ROWS * p->c_pitch : PANEL - i * p->c_pitch;
     UNROLLED (r, TILE_ROWS)
-        UNROLLED (line, (PANEL + LINE - 1) / LINE) /* a tile that comes soon */
-            prefetch(c, r * p->c_pitch + line * LINE + (p->a.column == 1 ? p->c_pitch * 2 * TILE_ROWS : PANEL));
+        UNROLLED (line, (PANEL + LINE - 1) / LINE)
+            prefetch(c, to_next_tile + r * p->c_pitch + line * LINE);
     if (m >= TILE_ROWS && n >= PANEL)
         tiles[TILE_ROWS / 2 * TILE_VECTORS - 1](p, a, b, c, start, m, n);
     else
@@ -69,15 +70,9 @@ void gemm(const product *whole) {
         p.k = lesser(depth, whole->k - k);
         p.a.data = whole->a.data + k * p.a.column;
         p.b.data = whole->b.data + k * p.b.row;
-        /* A transposed a uses little of each cache line, so it stays put while b streams past; else b does. */
-        if (p.a.column == 1)
-            for (int64_t panel = 0; panel < across; panel++)
-                for (int64_t i = 0; i < p.m; i += TILE_ROWS)
-                    run_tile(&p, i, panel);
-        else
+        for (int64_t panel = 0; panel < across; panel++) /* it stays in cache while a streams past */
             for (int64_t i = 0; i < p.m; i += TILE_ROWS)
-                for (int64_t panel = 0; panel < across; panel++)
-                    run_tile(&p, i, panel);
+                run_tile(&p, i, panel);
         p.start = p.c;
         p.start_pitch = p.c_pitch;
     }
