@@ -128,9 +128,9 @@ def gpu_training(programs: Programs) -> Iterator[Figure]:
     (step,) = step_times(programs, our_step(programs, "mobilenet-small", 128, "--precision bf16"))
     with tempfile.TemporaryDirectory() as folder:
         options = f"--data {programs.data} --epochs 3 --augment flip-shift --precision bf16 --save {folder}/weights"
-        *_, before, last = programs.ours(f"train {options}")
-    what = "an epoch of `fusegrad train`, with its evaluation and saving"
-    yield Figure(MORE, what, last["seconds"] - before["seconds"], step * 60 / 128, "`bench`", "s", times_less=0.85)
+        rate = programs.ours(f"train {options}")[-1]["images_per_second"]
+    what = "a step of `fusegrad train`, shuffled and augmented"
+    yield Figure(MORE, what, 128e3 / rate, step, "`fusegrad bench`", times_less=0.85)
 
 
 GPU_ROWS = {
