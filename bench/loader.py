@@ -85,7 +85,9 @@ def main() -> None:
             bits = write_photos(Path(folder, "all"), width, height, args.workers * args.batch * args.batches * factor)
             ours = theirs = 0.0
             for _ in range(args.rounds):
-                ours = max(ours, float(subprocess.check_output([args.program, folder, str(args.workers), str(args.batch)])))
+                ours = max(
+                    ours, float(subprocess.check_output([args.program, folder, str(args.workers), str(args.batch)]))
+                )
                 theirs = max(theirs, time_pytorch(Path(folder), args.workers, args.batch))
         figures = {"bits_per_pixel": bits, "fusegrad": ours, "pytorch": theirs, "ratio": ours / theirs}
         rounded = {name: round(value, 2) for name, value in figures.items()}

@@ -47,11 +47,11 @@ static void limit_scans(j_common_ptr jpeg) {
 }
 
 /* Shrinking as it decodes is a coarser filter than ours. So a centre crop, which must agree with other libraries,
- * leaves ours a factor of 3 or more; a random crop need only not be enlarged again. */
+ * leaves ours a factor of 4 or more; a random crop need only not be enlarged again. */
 static unsigned choose_shrinking(const fgi_picture *picture, const fgi_framing *framing) {
-    const double room =
-        fmin(picture->rows.length / picture->rows.outputs, picture->columns.length / picture->columns.outputs) /
-        (framing->min_crop_area > 0 ? 1 : 3);
+    const fgi_span rows = picture->rows, columns = picture->columns;
+    const double factor = fmin(rows.length / rows.outputs, columns.length / columns.outputs);
+    const double room = framing->min_crop_area > 0 ? factor : fmin(factor / 4, 4);
     return room >= 8 ? 8 : room >= 4 ? 4 : room >= 2 ? 2 : 1;
 }
 

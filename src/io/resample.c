@@ -156,7 +156,7 @@ static void blend_columns(const fgi_picture *picture, const taps *across, const 
     }
 }
 
-bool fgi_resample(const fgi_picture *picture, const fgi_framing *framing, void *image) {
+static bool resize(const fgi_picture *picture, const fgi_framing *framing, void *image) {
     taps down = {0}, across = {0};
     float *line = calloc((size_t)picture->width * (size_t)picture->channels + LANES, sizeof *line);
     const bool ready = line && make_taps(&picture->rows, picture->height, framing->filter, &down) &&
@@ -171,4 +171,26 @@ bool fgi_resample(const fgi_picture *picture, const fgi_framing *framing, void *
     free(across.first);
     free(line);
     return ready;
+}
+
+/* Pillow resizes across first, and clips to bytes before it resizes down. That shows where the bicubic filter
+ * overshoots at sharp edges, which it does unless the picture shrinks; so there, evaluation does the same. */
+bool fgi_resample(const fgi_picture *picture, const fgi_framing *framing, void *image) {
+    const fgi_span columns = picture->columns;
+    if (framing->filter != FG_BICUBIC || framing->min_crop_area > 0 || picture->dtype != FG_U8 ||
+        columns.length >= 2.0 * columns.outputs || picture->height > 16 * picture->rows.outputs)
+        return resize(picture, framing, image);
+    const int64_t row = (int64_t)columns.outputs * picture->channels;
+    fgi_picture across = *picture, down = *picture;
+    across.rows = (fgi_span){0, picture->height, picture->height, 0, row};
+    across.columns = (fgi_span){columns.start, columns.length, columns.outputs, 0, picture->channels};
+    down.columns = (fgi_span){0, columns.outputs, columns.outputs, columns.first, columns.stride};
+    down.width = columns.outputs;
+    down.pixels = malloc((size_t)(row * picture->height));
+    const bool done =
+        down.pixels &&
+        resize(&across, &(fgi_framing){.channels = picture->channels, .filter = FG_BICUBIC}, down.pixels) &&
+        resize(&down, framing, image);
+    free(down.pixels);
+    return done;
 }

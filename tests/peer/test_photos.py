@@ -1,0 +1,148 @@
+"""Photos against Pillow, NumPy's own files, and timm's ResNet-18 against PyTorch.
+
+For the last, FG_RESNET18 names a folder with model.safetensors and config.json of timm/resnet18.a1_in1k,
+and FG_PHOTOS may name a folder of real photographs.
+"""
+
+import ctypes
+import json
+import os
+import subprocess
+import tempfile
+import unittest
+from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from binding import BUILD, DEVICE, Comparison, Handle, Tensor, fg, options
+from models import MODELS
+
+try:
+    from PIL import Image, ImageOps
+except ImportError as missing:
+    raise unittest.SkipTest("needs Pillow") from missing
+
+FILTERS = {1: Image.Resampling.BILINEAR, 2: Image.Resampling.BICUBIC}
+preprocessing = options(
+    channels=c_int,
+    height=c_int,
+    width=c_int,
+    crop_fraction=c_double,
+    filter=c_int,
+    mean=POINTER(c_double),
+    std=POINTER(c_double),
+)
+
+
+def make(constructor, *arguments):
+    function = fg.library["fg_" + constructor]
+    function.restype = Handle
+    return function(*arguments)
+
+
+def by_pillow(path, size, fraction, resampling):
+    """As torchvision's Resize and CenterCrop, of the picture upright and over white."""
+    with Image.open(path) as photo:
+        image = ImageOps.exif_transpose(photo).convert("RGBA")
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    width, height = (int(size / fraction) * side // min(image.size) for side in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    image = image.resize((width, height), resampling).crop((left, top, left + size, top + size))
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).double()
+
+
+def scene(width, height):
+    """Sharp edges and noise at several scales."""
+    rng = np.random.default_rng(width)
+    layers = [
+        Image.fromarray(rng.integers(0, 256, (height // cell + 1, width // cell + 1, 3), dtype=np.uint8))
+        for cell in (1, 5, 37)
+    ]
+    fine, middle, coarse = (layer.resize((width, height), Image.Resampling.NEAREST) for layer in layers)
+    return Image.blend(Image.blend(fine, middle, 0.6), coarse, 0.7)
+
+
+def real_photos():
+    return sorted(Path(os.environ["FG_PHOTOS"]).iterdir()) if "FG_PHOTOS" in os.environ else []
+
+
+class Files(Comparison):
+    def setUp(self):
+        super().setUp()
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def levels(self, dataset, channels=3, **fields):
+        mean, std = (c_double * 3)(), (c_double * 3)(*[1 / 255] * 3)
+        fg.dataset_set_preprocessing(dataset, preprocessing(channels=channels, mean=mean, std=std, **fields))
+        images, labels = Tensor(), Tensor()
+        fg.loader_next(make("loader_new", dataset, None), ctypes.byref(images), ctypes.byref(labels))
+        self.check_error()
+        return self.read(images), self.read(labels)
+
+    def write_photos(self):
+        for turn, size in enumerate([(500, 375), (333, 501), (2800, 1700), (40, 28), (225, 224), (900, 90)] * 2):
+            exif = Image.Exif()
+            exif[0x0112] = turn % 8 + 1
+            mode = ["RGB", "L", "RGB", "CMYK"][turn % 4]
+            scene(*size).convert(mode).save(self.folder / f"{turn}.jpg", quality=90, exif=exif, progressive=turn > 5)
+        clear = scene(300, 200)
+        clear.putalpha(scene(300, 201).crop((0, 0, 300, 200)).convert("L"))
+        for mode in "RGBA", "LA", "P", "1", "RGB":
+            clear.convert(mode).save(self.folder / f"{mode}.png")
+        return sorted(self.folder.glob("*.*g")) + real_photos()
+
+    def test_evaluation_is_within_a_grey_level_of_pillow(self):
+        paths = self.write_photos()
+        names = (c_char_p * len(paths))(*map(os.fsencode, paths))
+        dataset = make("dataset_from_photos", self.context, c_size_t(len(paths)), names, None)
+        for size, fraction, number in (224, 0.875, 1), (224, 0.95, 2), (64, 0.95, 2):
+            images, _ = self.levels(dataset, height=size, width=size, crop_fraction=fraction, filter=number)
+            for path, image in zip(paths, images, strict=True):
+                with self.subTest(path.name, size=size, filter=number):
+                    difference = (image - by_pillow(path, size, fraction, FILTERS[number])).abs().mean().item()
+                    self.assertLess(difference, 1)
+
+    def test_numpys_own_archives(self):
+        x, y = np.arange(2 * 5 * 6 * 3).reshape(2, 5, 6, 3), np.array([2, 0])
+        for save, images, labels in [
+            (np.savez, x.astype(np.uint8), y),
+            (np.savez_compressed, np.asfortranarray(x.astype(">f4") / 255), np.eye(3, dtype=">f8")[y]),
+            (np.savez, x.transpose(0, 3, 1, 2).astype(np.float16), y[:, None].astype(">u2")),
+        ]:
+            save(self.folder / "set.npz", x_train=images, y_train=labels)
+            got, got_labels = self.levels(
+                make("dataset_open", self.context, os.fsencode(self.folder / "set.npz"), None)
+            )
+            self.assert_equal(got, torch.from_numpy(x).permute(0, 3, 1, 2), 1e-6)
+            self.assertEqual(got_labels.tolist(), [2, 0])
+
+    def predict(self, weights, *inputs):
+        command = [BUILD / "fusegrad", "predict", "--device", DEVICE, "--json", "--load", weights, *inputs]
+        done = subprocess.run(
+            [*command, "--logits", self.folder / "out.npy"], capture_output=True, text=True, check=False
+        )
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return [json.loads(line)["index"] for line in done.stdout.splitlines()], np.load(self.folder / "out.npy")
+
+    def test_wrapped_half_precision_weights(self):
+        net, x = MODELS["diracnet-16-1"][0](3, 4).eval().bfloat16(), torch.randn(2, 3, 8, 8)
+        save_file({"module._orig_mod." + k: v for k, v in net.state_dict().items()}, self.folder / "weights")
+        np.save(self.folder / "x.npy", np.asfortranarray(x.numpy()))
+        _, logits = self.predict(self.folder / "weights", self.folder / "x.npy")
+        self.assert_equal(torch.from_numpy(logits).double(), net.double()(x), 1e-4)
+
+    @unittest.skipUnless("FG_RESNET18" in os.environ, "FG_RESNET18 is not set")
+    def test_timms_resnet18(self):
+        weights, paths = Path(os.environ["FG_RESNET18"], "model.safetensors"), real_photos() or self.write_photos()[:2]
+        net = MODELS["resnet18"][0](3, 1000).float().eval()
+        net.load_state_dict(load_file(weights))
+        mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+        x = ((torch.stack([by_pillow(path, 224, 0.95, FILTERS[2]) for path in paths]) / 255 - mean) / std).float()
+        with torch.no_grad():
+            expected = net(x)
+        np.save(self.folder / "x.npy", x.numpy())
+        self.assertLess(np.abs(self.predict(weights, self.folder / "x.npy")[1] - expected.numpy()).max(), 1e-3)
+        self.assertEqual(self.predict(weights, *paths)[0], expected.argmax(1).tolist())
