@@ -51,6 +51,47 @@ static void copy_task(const void *job, fgi_task task) {
     }
 }
 
+enum { BLOCK = 32 };
+
+/* A transposing copy goes in short runs, so that the cache lines that one run reads serve the next ones too. */
+static void blocked_task(const void *job, fgi_task task) {
+    const fgi_copy_args *a = job;
+    const int last = a->walk.rank - 1;
+    const int64_t length = a->walk.dims[last], rows = a->walk.dims[last - 1];
+    const int64_t to_size = (int64_t)fg_dtype_size(a->to_type), from_size = (int64_t)fg_dtype_size(a->from_type);
+    const int64_t *to = a->walk.strides[0] + last, *from = a->walk.strides[1] + last;
+    for (int64_t row = task.begin, count, at[3]; row < task.end; row += count) {
+        count = lesser(lesser(rows - row % rows, task.end - row), BLOCK);
+        walk_offsets(&a->walk, row * length, at);
+        for (int64_t j = 0; j < length; j += BLOCK)
+            for (int64_t i = 0; i < count; i++)
+                copy_run(a, (char *)a->to + (at[0] + i * to[-1] + j * to[0]) * to_size,
+                         (const char *)a->from + (at[1] + i * from[-1] + j * from[0]) * from_size,
+                         lesser(BLOCK, length - j));
+    }
+}
+
+static void swap_axes(fgi_walk *walk, int a, int b) {
+    int64_t *const arrays[] = {walk->dims, walk->strides[0], walk->strides[1]};
+    for (int i = 0; i < 3; i++) {
+        const int64_t kept = arrays[i][a];
+        arrays[i][a] = arrays[i][b];
+        arrays[i][b] = kept;
+    }
+}
+
 void fgi_cpu_copy(fgi_device *device, const fgi_copy_args *args) {
-    fgi_parallel(device, args->walk.count, 2, copy_task, args);
+    fgi_copy_args a = *args;
+    const int last = a.walk.rank - 1;
+    int along = last; /* the axis along which the source is contiguous */
+    for (int axis = 0; axis < last && a.walk.strides[1][last] > 1; axis++)
+        along = a.walk.strides[1][axis] == 1 ? axis : along;
+    if (along == last) {
+        fgi_parallel(device, a.walk.count, 2, copy_task, &a);
+        return;
+    }
+    swap_axes(&a.walk, along, last - 1);
+    if (a.walk.dims[last] < 8) /* such as the three channels of an image */
+        swap_axes(&a.walk, last - 1, last);
+    fgi_parallel(device, a.walk.count / a.walk.dims[last], 4 * a.walk.dims[last], blocked_task, &a);
 }

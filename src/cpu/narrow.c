@@ -60,15 +60,15 @@ static int64_t matrix_extent(const fgi_matrix *matrix, int64_t batch, int64_t ro
 }
 
 #define ALL (a.rows * a.channels)
+#define HALVES (a.split ? 2 * ALL : ALL)
 #define IMAGE (input_pixels(&a.window) * a.window.channels)
 #define OUTPUTS(each) (output_pixels(&a.window) * (each))
 #define KERNELS OUTPUTS(a.groups *tap_count(&a.window))
 
 // clang-format off
 NARROW(moments_forward, moments, IN(z, ALL))
-NARROW(moments_backward, moments, IN(z, ALL) IN(dz, ALL) OUT(dx, ALL))
-NARROW(affine_act_forward, affine_act, IN(x, ALL) IN(residual, ALL) OUT(y, ALL))
-NARROW(affine_act_backward, affine_act, IN(x, ALL) IN(y, ALL) IN(dy, ALL) OUT(dx, ALL) OUT(d_residual, ALL))
+NARROW(affine_act_forward, affine_act, IN(x, ALL) IN(residual, ALL) OUT(y, HALVES))
+NARROW(affine_act_backward, affine_act, IN(x, ALL) IN(y, ALL) IN(dy, HALVES) OUT(dx, ALL) OUT(d_residual, ALL))
 NARROW(conv_forward, conv, IN(x, IMAGE) OUT(z, OUTPUTS(a.out_channels)) a.moments = (fgi_moments){0};)
 NARROW(conv_backward, conv, IN(x, IMAGE) IN(z, OUTPUTS(a.out_channels)) IN(dz, OUTPUTS(a.out_channels)) OUT(dx, IMAGE))
 NARROW(involution_forward, involution, IN(x, IMAGE) IN(kernels, KERNELS) OUT(y, OUTPUTS(a.window.channels)))
@@ -91,7 +91,6 @@ const fgi_kernel_set fgi_narrow_set = {
     .conv_forward = measured_conv_forward,
     .conv_backward = conv_backward,
     .moments_forward = moments_forward,
-    .moments_backward = moments_backward,
     .affine_act_forward = affine_act_forward,
     .affine_act_backward = affine_act_backward,
     .involution_forward = involution_forward,

@@ -1,3 +1,4 @@
+#include "kernels/random.h"
 #include "reference.h"
 
 void fgi_store_moments(const fgi_device *device, const fgi_moments *moments, fg_dtype wide, int64_t rows, int64_t c,
@@ -49,10 +50,23 @@ static double folded_gradient(const fgi_moments_args *a, int64_t i) {
     return dz + (get(wide, m->d_mean, c) + 2 * get(wide, m->d_variance, c) * centred) / (double)a->rows;
 }
 
+/* A 16-bit value goes to its farther neighbour as often as keeps the mean right, by a hash of its index. */
+static void put_unbiased(fg_dtype dtype, void *array, int64_t i, double value) {
+    put(dtype, array, i, value);
+    const double nearest = get(dtype, array, i);
+    if (dtype == fgi_wide_type(dtype) || nearest == value || !isfinite(nearest))
+        return;
+    uint16_t *bits = (uint16_t *)array + i;
+    const uint16_t other = (uint16_t)(fabs(value) > fabs(nearest) ? *bits + 1 : *bits - 1);
+    const double gap = (dtype == FG_BF16 ? float_of_bf16(other) : float_of_f16(other)) - nearest;
+    if (fgi_random_value(0, (uint64_t)i, false) < (value - nearest) / gap)
+        *bits = other;
+}
+
 void fgi_reference_moments_backward(fgi_device *device, const fgi_moments_args *a) {
     (void)device;
     for (int64_t i = 0; i < a->rows * a->channels; i++)
-        put(a->dtype, a->dx, i, folded_gradient(a, i));
+        put_unbiased(a->dtype, a->dx, i, folded_gradient(a, i));
 }
 
 static double scale_of(const fgi_affine_act_args *a, int64_t c) {
@@ -74,20 +88,30 @@ static double activated(const fgi_affine_act_args *a, int64_t i) {
     return a->norm.activation != FG_IDENTITY && u < 0 ? 0 : a->norm.activation == FG_RELU6 && u > 6 ? 6 : u;
 }
 
+static int64_t first_half(const fgi_affine_act_args *a, int64_t i) {
+    return a->split ? i + i / a->channels * a->channels : i;
+}
+
 void fgi_reference_affine_act_forward(fgi_device *device, const fgi_affine_act_args *a) {
     (void)device;
-    for (int64_t i = 0; i < a->rows * a->channels; i++)
-        put(a->dtype, a->y, i, activated(a, i));
+    for (int64_t i = 0; i < a->rows * a->channels; i++) {
+        const double y = activated(a, i);
+        put(a->dtype, a->y, first_half(a, i), a->split && y < 0 ? 0 : y);
+        if (a->split)
+            put(a->dtype, a->y, first_half(a, i) + a->channels, y >= 0 ? 0 : y);
+    }
 }
 
 static void norm_backward(const fgi_affine_act_args *a, fg_dtype dy_type) {
     for (int64_t c = 0; c < a->channels; c++) {
         double s1 = 0, s2 = 0;
         for (int64_t i = c; i < a->rows * a->channels; i += a->channels) {
-            const double u = a->y ? get(a->dtype, a->y, i) : before_activation(a, i);
+            const double u = a->y && !a->split ? get(a->dtype, a->y, i) : before_activation(a, i);
             const bool flat =
                 (a->norm.activation != FG_IDENTITY && u <= 0) || (a->norm.activation == FG_RELU6 && u >= 6);
-            const double h = flat ? 0 : get(dy_type, a->dy, i);
+            double h = flat || (a->split && u < 0) ? 0 : get(dy_type, a->dy, first_half(a, i));
+            if (a->split && !(u >= 0))
+                h += get(dy_type, a->dy, first_half(a, i) + a->channels);
             s1 += h;
             s2 += h * centred_input(a, i);
             put(a->dtype, a->dx, i, h * scale_of(a, c));

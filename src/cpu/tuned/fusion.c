@@ -2,7 +2,7 @@
 #include "fusion.h"
 
 /* Every pass goes down a few pixels of a strip of channels, with the strip's vectors and sums in registers. */
-enum { STRIP = 2, READ_PIXELS = 2, MEASURED_PIXELS = 64, SUMMED_PIXELS = 32 };
+enum { STRIP = 2, READ_PIXELS = 2, STREAMED_PIXELS = 4, MEASURED_PIXELS = 64, SUMMED_PIXELS = 32 };
 
 /* count is the number of channels in each vector. */
 typedef struct {
@@ -56,8 +56,10 @@ bool folded_source(fgi_device *device, source *s, const fgi_moments_args *a) {
     return true;
 }
 
+typedef enum { WHOLE_VECTORS, EXACT, HALVES } output;
+
 /* s comes by value, so that the stores cannot change it and its tests leave the loop. Channel `first` goes to `to`. */
-INLINE void read_strip(source s, run pixels, real *to, int64_t first, int64_t pitch, bool exact, strip in) {
+INLINE void read_strip(source s, run pixels, real *to, int64_t first, int64_t pitch, output kind, strip in) {
     affine f[STRIP] = {0};
     UNROLLED (v, in.vectors)
         if (s.scale)
@@ -73,21 +75,25 @@ INLINE void read_strip(source s, run pixels, real *to, int64_t first, int64_t pi
                 value = activate(&s, apply(f[v], value) + load_some(s.addend + i + v * LANES, in.count));
             else if (s.scale)
                 value = activate(&s, apply(f[v], value));
-            store_some(to + p * pitch + v * LANES, value, exact ? in.count : LANES);
+            real *at = to + p * pitch + v * LANES;
+            store_some(at, kind == HALVES ? zero_where(value < 0, value) : value,
+                       kind == WHOLE_VECTORS ? LANES : in.count);
+            if (kind == HALVES)
+                store_some(at + s.channels, zero_where(value >= 0, value), in.count);
         }
     }
 }
 
-INLINE void read_rows(const source *s, run pixels, slice channels, real *to, int64_t pitch, bool exact) {
+INLINE void read_rows(const source *s, run pixels, slice channels, real *to, int64_t pitch, output kind) {
     const int64_t at_once = channels.count <= STRIP * LANES ? pixels.count : READ_PIXELS;
     for (int64_t p = 0; p < pixels.count; p += at_once) {
         const run some = {pixels.first + p * pixels.step, lesser(at_once, pixels.count - p), pixels.step};
-        FOR_STRIPS(channels, read_strip, *s, some, to + p * pitch, channels.first, pitch, exact)
+        FOR_STRIPS(channels, read_strip, *s, some, to + p * pitch, channels.first, pitch, kind)
     }
 }
 
 void read_pixels(const source *s, run pixels, slice channels, real *to, int64_t pitch) {
-    read_rows(s, pixels, channels, to, pitch, false);
+    read_rows(s, pixels, channels, to, pitch, WHOLE_VECTORS);
 }
 
 /* ---- Sums by channel ---- */
@@ -170,6 +176,7 @@ void finish_moments(const fgi_device *device, const tally *t, const fgi_moments 
 typedef struct {
     const real *y, *dy;
     real *dx, *d_residual;
+    bool split; /* dy has NCReLU's two halves */
 } gradients;
 
 /* lead is how far ahead to prefetch, or 0 if the arrays are in cache. */
@@ -181,14 +188,17 @@ INLINE void norm_backward_strip(const tally *t, int64_t range, source s, gradien
     UNROLLED (v, in.vectors)
         f[v] = affine_at(&s, in.c + v * LANES, in.count);
     for (int64_t p = 0, first = pixels.first * s.channels + in.c; p < pixels.count; p++, first += s.channels) {
-        const real *const arrays[] = {s.x, g.dy, g.dx, g.y, g.d_residual};
+        const real *dy = g.dy + (g.split ? 2 * first - in.c : first);
+        const real *const arrays[] = {s.x, g.split ? NULL : g.dy, g.dx, g.y, g.d_residual};
         UNROLLED (k, 5)
             if (lead && arrays[k])
                 prefetch_strip(arrays[k] + first, lead, in);
         UNROLLED (v, in.vectors) {
             const int64_t i = first + v * LANES;
             const vec x = load_some(s.x + i, in.count), u = g.y ? load_some(g.y + i, in.count) : apply(f[v], x);
-            const vec h = zero_where((u <= low) | (u >= high), load_some(g.dy + i, in.count));
+            const vec h = g.split ? zero_where(u < 0, load_some(dy + v * LANES, in.count)) +
+                                        zero_where(u >= 0, load_some(dy + s.channels + v * LANES, in.count))
+                                  : zero_where((u <= low) | (u >= high), load_some(dy + v * LANES, in.count));
             s1[v] += h;
             s2[v] = madd(h, x - f[v].centre, s2[v]);
             store_some(g.dx + i, h * f[v].scale, in.count);
@@ -215,7 +225,7 @@ INLINE void norm_backward_strip(const tally *t, int64_t range, source s, gradien
 void through_norm(const tally *t, const cell *at, const source *s, real *dx, int64_t first, int64_t count) {
     for (int64_t p = first, pixels; s->scale && p < first + count; p += pixels) {
         pixels = divide_up(first + count - p, divide_up(first + count - p, SUMMED_PIXELS));
-        FOR_STRIPS(at->channels, norm_backward_strip, t, at->range, *s, (gradients){NULL, dx, dx, NULL},
+        FOR_STRIPS(at->channels, norm_backward_strip, t, at->range, *s, (gradients){NULL, dx, dx, NULL, false},
                    (run){p, pixels, 1}, 0)
     }
 }
@@ -250,8 +260,11 @@ static cell whole_rows(const half_job *j, fgi_task task) {
 static void read_task(const void *job, fgi_task task) {
     const half_job *j = job;
     const int64_t channels = j->from.channels;
-    read_rows(&j->from, (run){task.begin, task.end - task.begin, 1}, (slice){0, channels},
-              j->to + task.begin * channels, channels, true);
+    const run pixels = {task.begin, task.end - task.begin, 1};
+    if (j->g.split)
+        read_rows(&j->from, pixels, (slice){0, channels}, j->to + 2 * task.begin * channels, 2 * channels, HALVES);
+    else
+        read_rows(&j->from, pixels, (slice){0, channels}, j->to + task.begin * channels, channels, EXACT);
 }
 
 static void measure_task(const void *job, fgi_task task) {
@@ -263,8 +276,8 @@ static void measure_task(const void *job, fgi_task task) {
 static void norm_backward_task(const void *job, fgi_task task) {
     const half_job *j = job;
     const cell at = whole_rows(j, task);
-    for (int64_t p = task.begin; p < task.end; p += READ_PIXELS) {
-        const run pixels = {p, lesser(READ_PIXELS, task.end - p), 1};
+    for (int64_t p = task.begin; p < task.end; p += STREAMED_PIXELS) {
+        const run pixels = {p, lesser(STREAMED_PIXELS, task.end - p), 1};
         FOR_STRIPS(at.channels, norm_backward_strip, &j->sums, at.range, j->from, j->g, pixels, j->from.lead)
     }
 }
@@ -287,7 +300,7 @@ void TUNED(moments_backward)(fgi_device *device, const fgi_moments_args *a) {
 }
 
 void TUNED(affine_act_forward)(fgi_device *device, const fgi_affine_act_args *a) {
-    half_job job = {.to = a->y};
+    half_job job = {.to = a->y, .g.split = a->split};
     if (!a->norm.mean) {
         fgi_reference_affine_act_forward(device, a);
     } else if (normed_source(device, &job.from, a->x, a->channels, &a->norm)) {
@@ -298,7 +311,7 @@ void TUNED(affine_act_forward)(fgi_device *device, const fgi_affine_act_args *a)
 
 void TUNED(affine_act_backward)(fgi_device *device, const fgi_affine_act_args *a) {
     const fgi_split split = fgi_split_work(device, a->rows, 3 * a->channels);
-    half_job job = {.g = {a->y, a->dy, a->dx, a->d_residual}};
+    half_job job = {.g = {a->split ? NULL : a->y, a->dy, a->dx, a->d_residual, a->split}};
     if (!a->norm.mean) {
         fgi_reference_affine_act_backward(device, a);
     } else if (normed_source(device, &job.from, a->x, a->channels, &a->norm) &&

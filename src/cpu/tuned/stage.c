@@ -2,9 +2,9 @@
 
 stage plan_stage(fgi_device *device, stage_axis h, stage_axis w, int64_t channels, int64_t outputs) {
     stage s = {.h = h, .w = w, .pitch = pitch_for(channels)};
-    /* Whole multiples of the spacing, so that the zeros between the inputs stay where they are. */
+
     const int64_t rows = greater(outputs / w.out, 1);
-    s.piece_rows = lesser(round_up(divide_up(h.out, divide_up(h.out, rows)), h.spacing), h.out);
+    s.piece_rows = divide_up(h.out, divide_up(h.out, rows));
     s.image_pieces = divide_up(h.out, s.piece_rows);
     s.band_pieces = greater(rows / h.out, 1);
     s.band_outputs = s.band_pieces * s.piece_rows * w.out;
@@ -28,15 +28,15 @@ band stage_band(const stage *plan, const source *from, slice channels, int64_t p
     const int64_t first_y = input_from(h, top), end_y = input_from(h, top + height);
     const int64_t first_x = input_from(w, 0), end_x = input_from(w, extent(w, w->out));
     if (plan->image_pieces > 1) { /* rows above and below the image may hold an earlier band */
-        const int64_t below = lesser(greater(h->in * h->spacing + h->offset - top, 0), height);
+        const int64_t below = lesser(greater(h->in + h->offset - top, 0), height);
         clear(to, lesser(greater(h->offset - top, 0), height) * plan->row_pitch);
         clear(to + below * plan->row_pitch, (height - below) * plan->row_pitch);
     }
     for (int64_t i = 0; first_x < end_x && i < pieces; i++)
         for (int64_t y = first_y; y < end_y; y++)
             read_pixels(from, (run){((image + i) * h->in + y) * w->in + first_x, end_x - first_x, 1}, channels,
-                        to + i * plan->piece_pitch + (y * h->spacing + h->offset - top) * plan->row_pitch +
-                            (first_x * w->spacing + w->offset) * plan->pitch,
-                        w->spacing * plan->pitch);
+                        to + i * plan->piece_pitch + (y + h->offset - top) * plan->row_pitch +
+                            (first_x + w->offset) * plan->pitch,
+                        plan->pitch);
     return (band){(image * h->out + row) * w->out, pieces * rows * w->out, pieces};
 }

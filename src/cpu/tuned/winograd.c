@@ -1,87 +1,29 @@
-/* 3x3 convolution by Winograd's F(4x4, 3x3) (Lavin and Gray, 2016): 36 products for a tile's 16 outputs, not 144.
+/* Convolution by Winograd's F(4x4, 3x3) and F(2x2, 5x5) (Lavin and Gray, 2016): a tile of outputs takes 36 products,
+ * not 144 or 100. With a dilation d, a block of the image holds d x d interleaved tiles.
  * At each of the 36 points, over a band of tiles,
  *     result = collect(spread(staged 6x6 tiles) * evaluate(weight))
  * In backward the staged array is dz and the taps are reversed, and the adjoint gives the other gradient:
- *     d_weight = collect(spread(staged tiles)^T * evaluate(4x4 tiles of x)) */
+ *     d_weight = collect(spread(staged tiles)^T * evaluate(tiles of x)) */
 #include "conv.h"
 #include "gemm.h"
 #include "stage.h"
+#include "transforms.h"
 
-enum { TILE = 4, SIDE = 6, POINTS = SIDE * SIDE, STAGED_CHANNELS = 64, BAND_TILES = 56, WIDEST = 128 };
-
-/* The points are 0, +-P, +-Q and infinity. These lose fewer digits than 1 and 2. */
-#define P ((real)0.625)
-#define Q ((real)1.5)
-
-typedef enum { SPREAD, EVALUATE, COLLECT } transform;
-
-/* Along one axis: SPREAD takes 6 values to 6, EVALUATE `size` to 6, and its adjoint COLLECT 6 to `size`. A size of 3
- * means the weight, which also takes the divisors of the interpolation. */
-INLINE void transform_line(transform kind, int size, const vec in[SIDE], vec out[SIDE]) {
-    const real both = P * P * Q * Q, either = P * P + Q * Q;
-    const real at_zero = size == 3 ? 1 / both : 1;
-    if (kind == SPREAD) {
-        out[0] = madd(splat(both), in[0], madd(splat(-either), in[2], in[4]));
-        out[5] = madd(splat(both), in[1], madd(splat(-either), in[3], in[5]));
-    } else if (kind == EVALUATE) {
-        out[0] = in[0] * at_zero;
-        out[5] = in[size - 1];
-    } else {
-        out[0] = in[0] * at_zero;
-        out[1] = out[2] = out[3] = splat(-(real)0);
-        out[size - 1] = in[5];
-    }
-#pragma GCC unroll 16
-    for (int i = 1; i < 5; i += 2) {
-        const real point = i == 1 ? P : Q, square = point * point, other = either - square;
-        const real scale = size == 3 ? 1 / (2 * square * (square - other)) : 1;
-        if (kind == COLLECT) {
-            const vec even = (in[i] + in[i + 1]) * scale, odd = (in[i] - in[i + 1]) * scale;
-            out[0] += even;
-            out[1] = madd(splat(point), odd, out[1]);
-            out[2] = madd(splat(square), even, out[2]);
-            out[3] = madd(splat(square * point), odd, out[3]);
-        } else {
-            const vec even =
-                kind == SPREAD ? madd(splat(-other), in[2], in[4]) : madd(splat(square), in[2], in[0]) * scale;
-            const vec odd = kind == SPREAD ? madd(splat(-other), in[1], in[3])
-                            : size == 3    ? in[1] * scale
-                                           : madd(splat(square), in[3], in[1]);
-            out[i] = madd(splat(point), odd, even);
-            out[i + 1] = madd(splat(-point), odd, even);
-        }
-    }
-}
-
-/* Both axes, for up to LANES channels. The arrays' steps are {between rows, between columns}. */
-INLINE void transform_tile(transform kind, int size, const real *from, const int64_t from_step[2], int64_t from_count,
-                           real *to, const int64_t to_step[2], int64_t to_count) {
-    const int ins = kind == EVALUATE ? size : SIDE, outs = kind == COLLECT ? size : SIDE;
-    vec half[SIDE][SIDE], line[SIDE], result[SIDE];
-    for (int y = 0; y < ins; y++) {
-        UNROLLED (x, ins)
-            line[x] = load_some(from + y * from_step[0] + x * from_step[1], from_count);
-        transform_line(kind, size, line, result);
-        UNROLLED (x, outs)
-            half[x][y] = result[x];
-    }
-    for (int x = 0; x < outs; x++) {
-        transform_line(kind, size, half[x], result);
-        UNROLLED (y, outs)
-            store_some(to + y * to_step[0] + x * to_step[1], result[y], to_count);
-    }
-}
+enum { STAGED_CHANNELS = 64, BAND_TILES = 56, WIDEST = 128 };
 
 typedef struct {
     conv_job conv;
-    stage stage;
+    stage stage;                  /* whose outputs are blocks */
+    int64_t kernel, tile;         /* sides */
+    int64_t down, across;         /* the dilation, and so the tiles in a block along each axis */
     int64_t depth, height, width; /* the staged array's channels, and the result's pixels */
 } winograd_job;
 
 /* A matrix for each point. */
 typedef struct {
     real *data;
-    int64_t pitch, step[2];
+    int64_t pitch;
+    steps steps;
 } planes;
 
 typedef struct {
@@ -97,12 +39,13 @@ static planes carve_planes(carver *space, int64_t size, int64_t pitch) {
 }
 
 static winograd_space lay_out(const winograd_job *job, real *workspace) {
-    const int64_t tiles = job->stage.band_outputs, width = job->conv.plan.width, pitch = pitch_for(width);
+    const int64_t tiles = job->stage.band_outputs * job->down * job->across;
+    const int64_t width = job->conv.plan.width, pitch = pitch_for(width);
     carver space = {workspace, 0};
     winograd_space s;
     s.staged = carve(&space, job->stage.size);
-    s.tile = carve(&space, pitch * TILE * TILE);
-    s.filters = carve(&space, 9 * job->depth * LANES);
+    s.tile = carve(&space, job->tile * job->tile * pitch);
+    s.filters = carve(&space, job->kernel * job->kernel * job->depth * PANEL);
     s.weight = carve_planes(&space, packed_size(job->depth, width), 0);
     s.d_weight = carve_planes(&space, job->conv.backward ? job->depth * pitch : 0, pitch);
     s.spread = carve_planes(&space, tiles * pitch_for(job->depth), pitch_for(job->depth));
@@ -111,52 +54,53 @@ static winograd_space lay_out(const winograd_job *job, real *workspace) {
     return s;
 }
 
+/* Backward reads filter k from its last tap to its first. */
+static steps reversed_taps(const winograd_job *job) {
+    return (steps){-job->kernel * job->conv.plan.channels, -job->conv.plan.channels};
+}
+
+static int64_t last_tap(const winograd_job *job, int64_t k) {
+    return ((k + 1) * job->kernel * job->kernel - 1) * job->conv.plan.channels;
+}
+
 static void evaluate_weight(const winograd_job *job, slice channels, const winograd_space *s) {
-    const int64_t depth = job->depth, inputs = job->conv.args->window.channels;
+    const int64_t depth = job->depth, length = job->kernel * job->kernel * depth;
     const real *weight = job->conv.args->weight;
     const panels layout = packed(NULL, depth, channels.count);
-    const int64_t reversed[] = {-3 * inputs, -inputs}, filter_step[] = {3 * depth * LANES, depth * LANES};
-    if (job->conv.backward) {
-        for (int64_t k = 0; k < depth; k++)
-            for (int64_t c = 0; c < channels.count; c += LANES)
-                transform_tile(
-                    EVALUATE, 3, weight + (9 * k + 8) * inputs + channels.first + c, reversed, channels.count - c,
-                    s->weight.data + c / PANEL * layout.panel + k * layout.row + c % PANEL, s->weight.step, LANES);
-        return;
-    }
-    for (int64_t c = 0; c < channels.count; c += LANES) {
-        const strided filters = {weight + (channels.first + c) * 9 * depth, 1, 9 * depth};
-        pack(s->filters, filters, 9 * depth, lesser(LANES, channels.count - c));
-        for (int64_t k = 0; k < depth; k++)
-            transform_tile(EVALUATE, 3, s->filters + k * LANES, filter_step, LANES,
-                           s->weight.data + c / PANEL * layout.panel + k * layout.row + c % PANEL, s->weight.step,
-                           LANES);
+    for (int64_t c = 0; c < channels.count; c += PANEL) {
+        const int64_t first = channels.first + c, count = lesser(PANEL, channels.count - c);
+        real *to = s->weight.data + c / PANEL * layout.panel;
+        if (job->conv.backward) {
+            for (int64_t k = 0; k < depth; k++)
+                evaluate[job->kernel](weight + last_tap(job, k) + first, reversed_taps(job), to + k * layout.row,
+                                      s->weight.steps, count);
+        } else {
+            const panels filters = pack(s->filters, (strided){weight + first * length, 1, length}, length, count);
+            const steps taps = {job->kernel * depth * filters.row, depth * filters.row};
+            for (int64_t k = 0; k < depth; k++)
+                evaluate[job->kernel](filters.data + k * filters.row, taps, to + k * layout.row, s->weight.steps,
+                                      count);
+        }
     }
 }
 
-static void collect_d_weight(const winograd_job *job, const cell *at, const planes *from) {
-    const int64_t inputs = job->conv.args->window.channels, reversed[] = {-3 * inputs, -inputs};
-    real *to = d_weight_of(&job->conv, at->range) + 8 * inputs + at->channels.first;
-    for (int64_t k = 0; k < job->depth; k++)
-        for (int64_t c = 0; c < at->channels.count; c += LANES)
-            transform_tile(COLLECT, 3, from->data + k * from->pitch + c, from->step, LANES, to + 9 * k * inputs + c,
-                           reversed, at->channels.count - c);
-}
-
+/* Returns the band, counted in tiles. */
 static band spread_band(const winograd_job *job, int64_t piece, int64_t end, const winograd_space *s) {
+    const stage *plan = &job->stage;
     const source *from = job->conv.backward ? &job->conv.dz : &job->conv.x;
-    const int64_t step[] = {job->stage.row_pitch, job->stage.pitch};
-    const planes to = s->spread;
-    band tiles = {0};
+    const steps places = {job->down * plan->row_pitch, job->across * plan->pitch};
+    band blocks = {0};
     for (int64_t first = 0; first < job->depth; first += STAGED_CHANNELS) {
         const slice channels = {first, lesser(STAGED_CHANNELS, job->depth - first)};
-        tiles = stage_band(&job->stage, from, channels, piece, end, s->staged);
-        for (int64_t i = 0; i < tiles.count; i++)
-            for (int64_t c = 0; c < channels.count; c += LANES)
-                transform_tile(SPREAD, SIDE, s->staged + job->stage.origins[i] + c, step, LANES,
-                               to.data + i * to.pitch + first + c, to.step, LANES);
+        blocks = stage_band(plan, from, channels, piece, end, s->staged);
+        real *to = s->spread.data + first;
+        for (int64_t i = 0; i < blocks.count; i++)
+            for (int64_t y = 0; y < job->down; y++)
+                for (int64_t x = 0; x < job->across; x++, to += s->spread.pitch)
+                    spread(s->staged + plan->origins[i] + y * plan->row_pitch + x * plan->pitch, places, to,
+                           s->spread.steps, channels.count);
     }
-    return tiles;
+    return (band){blocks.first * job->down * job->across, blocks.count * job->down * job->across, blocks.pieces};
 }
 
 /* A tile's first pixel, and how much of the tile is inside the image. */
@@ -165,60 +109,64 @@ typedef struct {
 } tile_place;
 
 static tile_place place_of(const winograd_job *job, int64_t tile) {
-    const int64_t row = tile / job->stage.w.out, x = tile % job->stage.w.out * TILE, y = row % job->stage.h.out * TILE;
-    return (tile_place){(row / job->stage.h.out * job->height + y) * job->width + x, lesser(TILE, job->height - y),
-                        lesser(TILE, job->width - x)};
+    const int64_t block = tile / (job->down * job->across), row = block / job->stage.w.out;
+    const int64_t x = block % job->stage.w.out * job->stage.w.step + tile % job->across;
+    const int64_t y = row % job->stage.h.out * job->stage.h.step + tile / job->across % job->down;
+    return (tile_place){(row / job->stage.h.out * job->height + y) * job->width + x,
+                        lesser(job->tile, divide_up(job->height - y, job->down)),
+                        lesser(job->tile, divide_up(job->width - x, job->across))};
 }
 
 static void evaluate_x(const winograd_job *job, slice channels, band tiles, const winograd_space *s) {
     const planes to = s->result;
-    const int64_t step[] = {TILE * to.pitch, to.pitch};
+    const steps square = {job->tile * to.pitch, to.pitch};
     for (int64_t i = 0; i < tiles.count; i++) {
         const tile_place at = place_of(job, tiles.first + i);
-        if (at.rows < TILE || at.columns < TILE)
-            clear(s->tile, TILE * step[0]);
+        if (at.rows < job->tile || at.columns < job->tile)
+            clear(s->tile, job->tile * square.down);
         for (int64_t y = 0; y < at.rows; y++)
-            read_pixels(&job->conv.x, (run){at.pixel + y * job->width, at.columns, 1}, channels, s->tile + y * step[0],
-                        to.pitch);
-        for (int64_t c = 0; c < channels.count; c += LANES)
-            transform_tile(EVALUATE, TILE, s->tile + c, step, LANES, to.data + i * to.pitch + c, to.step, LANES);
+            read_pixels(&job->conv.x, (run){at.pixel + y * job->down * job->width, at.columns, job->across}, channels,
+                        s->tile + y * square.down, to.pitch);
+        evaluate[job->tile](s->tile, square, to.data + i * to.pitch, to.steps, channels.count);
     }
 }
 
 static void collect_result(const winograd_job *job, const cell *at, band tiles, const winograd_space *s) {
     const conv_job *conv = &job->conv;
     const planes from = s->result;
-    const int64_t channels = conv->plan.channels, count = at->channels.count, step[] = {TILE * from.pitch, from.pitch};
+    const int64_t channels = conv->plan.channels, count = at->channels.count;
+    const steps square = {job->tile * from.pitch, from.pitch},
+                image = {job->down * job->width * channels, job->across * channels};
     const real *bias = conv->backward || !conv->args->bias ? NULL : (const real *)conv->args->bias + at->channels.first;
     real *result = conv->backward ? conv->args->dx : conv->args->z;
     for (int64_t i = 0; i < tiles.count; i++) {
         const tile_place place = place_of(job, tiles.first + i);
-        for (int64_t c = 0; c < count; c += LANES)
-            transform_tile(COLLECT, TILE, from.data + i * from.pitch + c, from.step, LANES, s->tile + c, step, LANES);
-        for (int64_t y = 0; y < place.rows; y++)
-            for (int64_t x = 0; x < place.columns; x++) {
-                const real *value = s->tile + y * step[0] + x * step[1];
-                real *to = result + (place.pixel + y * job->width + x) * channels + at->channels.first;
-                for (int64_t c = 0; c < count; c += LANES)
-                    store_some(to + c, bias ? load(value + c) + load_some(bias + c, count - c) : load(value + c),
-                               count - c);
-            }
+        const bool direct = !bias && count % LANES == 0 && place.rows == job->tile && place.columns == job->tile;
+        real *corner = result + place.pixel * channels + at->channels.first;
+        collect[job->tile](from.data + i * from.pitch, from.steps, direct ? corner : s->tile, direct ? image : square,
+                           count);
+        for (int64_t y = 0; !direct && y < place.rows; y++)
+            for (int64_t x = 0; x < place.columns; x++)
+                for (int64_t c = 0; c < count; c += LANES) {
+                    const vec value = load(s->tile + y * square.down + x * square.across + c);
+                    store_some(corner + y * image.down + x * image.across + c,
+                               bias ? value + load_some(bias + c, count - c) : value, count - c);
+                }
     }
-    const int64_t first = place_of(job, tiles.first).pixel,
-                  pixels = place_of(job, tiles.first + tiles.count).pixel - first;
+    const int64_t first = place_of(job, tiles.first).pixel, end = place_of(job, tiles.first + tiles.count).pixel;
     if (conv->backward)
-        through_norm(&conv->sums, at, &conv->x, result, first, pixels);
+        through_norm(&conv->sums, at, &conv->x, result, first, end - first);
     else
-        measure(&conv->sums, at, result, first, pixels);
+        measure(&conv->sums, at, result, first, end - first);
 }
 
-/* Runs p at every point. Its operands are those of the first, and b and c lie in these planes. */
+/* Runs p at every point. Its operands are those of the first, and lie in these planes. */
 static void at_each_point(product p, const planes *a, const planes *b, const planes *c) {
     for (int point = 0; point < POINTS; point++) {
         gemm(&p);
-        p.a.data += a->step[1];
-        p.b.data += b->step[1];
-        p.c += c->step[1];
+        p.a.data += a->steps.across;
+        p.b.data += b->steps.across;
+        p.c += c->steps.across;
         p.start = p.start ? p.c : NULL;
     }
 }
@@ -263,38 +211,43 @@ static void winograd_task(const void *data, fgi_task task) {
         }
         piece += tiles.pieces;
     }
-    if (wants_d_weight)
-        collect_d_weight(job, &at, &s.d_weight);
+    for (int64_t k = 0; wants_d_weight && k < job->depth; k++)
+        collect[job->kernel](s.d_weight.data + k * pitch, s.d_weight.steps,
+                             d_weight_of(&job->conv, at.range) + last_tap(job, k) + at.channels.first,
+                             reversed_taps(job), n);
 }
 
-static stage_axis tiled_axis(const fgi_axis *axis, bool backward) {
+static stage_axis blocked_axis(const fgi_axis *axis, bool backward) {
     const stage_axis plain = staged_axis(axis, backward);
-    return (stage_axis){plain.in, divide_up(plain.out, TILE), 1, plain.offset, TILE, SIDE};
+    const int64_t block = (int64_t)(SIDE + 1 - axis->kernel) * axis->dilation;
+    return (stage_axis){plain.in, divide_up(plain.out, block), 1, plain.offset, block, (int64_t)SIDE * axis->dilation};
 }
 
-static bool is_plain_three(const fgi_axis *axis) {
-    return axis->kernel == 3 && axis->stride == 1 && axis->dilation == 1;
-}
-
-/* The transforms pay off over enough channels and tiles, and tiles must be at least half inside the image. */
+/* The transforms pay off over enough channels and tiles, if the tiles that hang over the edges leave a good saving. */
 bool suits_winograd(const fgi_conv_args *a) {
-    const fgi_window *window = &a->window;
-    const int64_t tiles = window->batch * divide_up(window->h.out, TILE) * divide_up(window->w.out, TILE);
-    return a->groups == 1 && is_plain_three(&window->h) && is_plain_three(&window->w) && window->channels >= 16 &&
-           a->out_channels >= 16 && tiles >= 16 && output_pixels(window) >= tiles * TILE * TILE / 2;
+    const fgi_axis *h = &a->window.h, *w = &a->window.w;
+    if (a->groups > 1 || h->kernel != w->kernel || (h->kernel != 3 && h->kernel != 5) || h->stride > 1 || w->stride > 1)
+        return false;
+    const int64_t tiles =
+        a->window.batch * blocked_axis(h, false).out * h->dilation * blocked_axis(w, false).out * w->dilation;
+    return a->window.channels >= 16 && a->out_channels >= 16 && tiles >= 16 &&
+           output_pixels(&a->window) * tap_count(&a->window) >= 2 * tiles * POINTS;
 }
 
 void winograd_conv(fgi_device *device, const conv_job *given) {
     const fgi_conv_args *a = given->args;
     const bool backward = given->backward;
     const fgi_axis *h = &a->window.h, *w = &a->window.w;
-    winograd_job job = {*given, .depth = backward ? a->out_channels : a->window.channels,
-                        .height = backward ? h->in : h->out, .width = backward ? w->in : w->out};
-    job.stage = plan_stage(device, tiled_axis(h, backward), tiled_axis(w, backward), lesser(job.depth, STAGED_CHANNELS),
-                           BAND_TILES);
+    winograd_job job = {*given, .kernel = h->kernel, .tile = SIDE + 1 - h->kernel, .down = h->dilation,
+                        .across = w->dilation};
+    job.depth = backward ? a->out_channels : a->window.channels;
+    job.height = backward ? h->in : h->out;
+    job.width = backward ? w->in : w->out;
+    job.stage = plan_stage(device, blocked_axis(h, backward), blocked_axis(w, backward),
+                           lesser(job.depth, STAGED_CHANNELS), BAND_TILES / (job.down * job.across));
     if (!job.stage.origins)
         return;
-    const double piece_tiles = (double)(job.stage.piece_rows * job.stage.w.out);
+    const double piece_tiles = (double)(job.stage.piece_rows * job.stage.w.out * job.down * job.across);
     job.conv.plan = plan_grid(device, (grid_request){a->window.batch * job.stage.image_pieces, 1,
                                                      backward ? a->window.channels : a->out_channels, WIDEST, PANEL,
                                                      12 / piece_tiles, 12, piece_tiles * 2 * (double)job.depth});
