@@ -70,7 +70,13 @@ void *scratch_image(fgi_device *device, const fgi_conv_args &args, int64_t rows,
 }
 
 fgi_affine_act_args reader_of(const fgi_conv_args &args) {
-    return {args.dtype, rows_of_x(args), args.window.channels, args.x, nullptr, args.norm, {}, {}, {}, {}};
+    fgi_affine_act_args reader = {};
+    reader.dtype = args.dtype;
+    reader.rows = rows_of_x(args);
+    reader.channels = args.window.channels;
+    reader.x = args.x;
+    reader.norm = args.norm;
+    return reader;
 }
 
 fgi_moments_args writer_of(const fgi_conv_args &args) {
