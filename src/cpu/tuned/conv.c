@@ -74,7 +74,7 @@ static void convolve_repeated(fgi_device *device, const fgi_conv_args *a, bool b
     fgi_conv_args plain = *a;
     plain.groups = plain.window.channels = a->out_channels;
     plain.norm = (fgi_norm){0};
-    plain.x = x;
+    plain.x = reads_x ? x : NULL;
     plain.dx = writes_dx ? dx : NULL;
     convolve(device, &plain, backward);
     if (!writes_dx || fg_error(device->context) != FG_OK)
