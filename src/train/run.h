@@ -20,8 +20,9 @@ typedef struct {
     fg_optimizer *optimizer;
     fg_loader *loader;
     const char *best_path, *state_path;
-    fgi_texts settings; /* name, value, ...: what a resumed run must share */
-    int64_t steps;      /* in an epoch */
+    const char *old_state_path; /* where an earlier run's state goes when this one first saves; else NULL */
+    fgi_texts settings;         /* name, value, ...: what a resumed run must share */
+    int64_t steps;              /* in an epoch */
 
     /* Where it stands. With the network, the optimizer and the random stream, this is the saved state. */
     int epoch;          /* those done */
@@ -37,8 +38,8 @@ bool fgi_complete_recipe(fg_context *fg, const fg_train_options *given, fg_train
 void fgi_prepare_saving(fgi_run *run); /* finds out now if it cannot be done */
 /* The state goes first, and has its own copy of the weights: a kill before the rest is made good on resuming. */
 void fgi_save_state(fgi_run *run);
-void fgi_save_results(fgi_run *run);  /* the weights, and after an epoch the best ones, the log and the plot */
-const char *fgi_resume(fgi_run *run); /* returns a note for the user */
+void fgi_save_results(fgi_run *run); /* the weights, and after an epoch the best ones, the log and the plot */
+const char *fgi_begin(fgi_run *run); /* resumes, if that is asked for; returns a note for the user, or NULL */
 
 /* report.c */
 int fgi_best_epoch(const fgi_run *run); /* from 1; 0 if there is none */

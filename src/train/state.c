@@ -173,6 +173,9 @@ void fgi_save_state(fgi_run *run) {
     fgi_texts metadata = fgi_texts_copy(&arena, run->settings.items);
     fgi_add_pair(&arena, &metadata, FGI_STATE_KEY, FGI_STATE_VERSION);
     fgi_add_pair(&arena, &metadata, MACHINE_KEY, fg_device_name(arena.fg));
+    if (run->old_state_path && !fg_error(arena.fg))
+        rename(run->state_path, run->old_state_path);
+    run->old_state_path = NULL;
     fgi_write_safetensors(run->state_path, &list, metadata.items);
     fg_scope_end(scope);
     fgi_arena_free(&arena);
@@ -211,12 +214,8 @@ static bool check_state(fgi_run *run, fg_checkpoint *state, int64_t counters[COU
     return true;
 }
 
-const char *fgi_resume(fgi_run *run) {
+static const char *resume(fgi_run *run) {
     fgi_arena *arena = &run->arena;
-    struct stat about;
-    if (lstat(run->state_path, &about) != 0)
-        return fgi_arena_text(arena, "there is no %s, so the run starts from its beginning", run->state_path);
-
     const fg_scope scope = fg_scope_begin(arena->fg);
     fg_checkpoint *state = fg_checkpoint_open(arena->fg, run->state_path);
     const fgi_tensor_list list = list_state(run, arena);
@@ -237,4 +236,19 @@ const char *fgi_resume(fgi_run *run) {
     fg_checkpoint_free(state);
     fg_scope_end(scope);
     return note;
+}
+
+const char *fgi_begin(fgi_run *run) {
+    struct stat about;
+    const char *path = run->state_path;
+    if (!path || lstat(path, &about) != 0)
+        return run->options.resume
+                   ? fgi_arena_text(&run->arena, "there is no %s, so the run starts from its beginning", path)
+                   : NULL;
+    if (run->options.resume)
+        return resume(run);
+    /* Whoever forgot to ask for resuming can still have that run back. */
+    run->old_state_path = fgi_arena_text(&run->arena, "%s.old", path);
+    return fgi_arena_text(&run->arena, "starting anew, not resuming; the earlier run's state will be kept as %s.old",
+                          path);
 }

@@ -160,7 +160,7 @@ static bool run_epoch(fgi_run *run, fg_step *step) {
 }
 
 static void run_all(fgi_run *run) {
-    const char *note = run->options.resume ? fgi_resume(run) : NULL;
+    const char *note = fgi_begin(run);
     fg_progress progress = current_progress(run);
     progress.note = note;
     tell(run, &progress, FG_RUN_BEGAN);

@@ -136,6 +136,16 @@ Test(runs, a_kill_between_files_is_made_good) {
     close_context(fg);
 }
 
+Test(runs, a_new_run_keeps_the_state_of_the_one_before) {
+    SKIP_WITHOUT(JANSSON);
+    fg_context *fg = open_device("cpu");
+    copy_of(STORED("version-1.state"), "run.state");
+    tiny_run(tiny_net(fg), temp_path("run"), false, 0);
+    cr_expect(same_contents(temp_path("run.state.old"), STORED("version-1.state")) &&
+              file_exists(temp_path("run.state")));
+    close_context(fg);
+}
+
 Test(runs, resuming_another_run_names_the_difference) {
     SKIP_WITHOUT(JANSSON);
     fg_context *fg = open_device("cpu");
