@@ -32,27 +32,36 @@ struct Columns {
     /* The first of this thread's channels. A thread past the end is given real ones to read, and no rows. */
     FGI_DEVICE int64_t channel() const { return lesser(first_channel(threadIdx.x), channels - N); }
 
-    /* use(at, load(at)) for the offset of each of this thread's packs.
+    /* Awaits the previous kernel, and does use(at, load(at)) for the offset of each of this thread's packs. The whole
+     * block calls prepare() while its first loads are in flight.
      * The kernel before this one most likely left its last rows in the cache. So a kernel that gathers sums goes
      * upwards, and leaves the first rows there for the one that applies them. */
-    template <int unroll = column_unroll, class Load, class Use>
-    FGI_DEVICE void each_row(bool upwards, Load load, Use use) const {
-        if (first_channel(threadIdx.x) >= channels)
-            return;
+    template <int unroll = column_unroll, class Prepare, class Load, class Use>
+    FGI_DEVICE void each_row(bool upwards, Prepare prepare, Load load, Use use) const {
         const int64_t first = part() * (lanes * unroll) + threadIdx.y, turn = (int64_t)parts * (lanes * unroll);
         const int64_t step = upwards ? -channels : channels;
         int64_t at = (upwards ? rows - 1 - first : first) * channels + channel();
-        for (int64_t left = rows - first; left > 0; left -= turn, at += turn * step) {
-            const int present = (int)lesser(left, column_threads * unroll);
-            decltype(load(at)) loaded[unroll];
+        int64_t left = first_channel(threadIdx.x) < channels ? rows - first : 0;
+        decltype(load(at)) loaded[unroll];
+        int present;
+        const auto load_turn = [&] {
+            present = (int)lesser(left, column_threads * unroll);
 #pragma unroll
             for (int k = 0; k < unroll; k++)
                 if (k * lanes < present)
                     loaded[k] = load(at + k * lanes * step);
+        };
+        await_previous_kernel();
+        load_turn();
+        prepare();
+        while (left > 0) {
 #pragma unroll
             for (int k = 0; k < unroll; k++)
                 if (k * lanes < present)
                     use(at + k * lanes * step, loaded[k]);
+            left -= turn;
+            at += turn * step;
+            load_turn();
         }
     }
 

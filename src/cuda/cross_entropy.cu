@@ -1,4 +1,4 @@
-/* A group of up to 32 threads takes each row. */
+/* A group of up to 32 threads takes each row, or a whole block if rows are long. */
 #include "across.cuh"
 #include "backend.h"
 #include "kernels/cross_entropy.h"
@@ -7,7 +7,7 @@
 namespace fgi {
 namespace {
 
-constexpr int most_threads = 1024;
+constexpr int most_threads = 1024, together = 4;
 
 /* With gap = logit - the row's greatest: */
 template <class W>
@@ -32,18 +32,35 @@ struct Row {
         logits = (const T *)args.logits + index * args.classes;
         counts = exists && label >= 0 && label < args.classes;
     }
+    /* use(i, logit) for this thread's classes */
+    template <class Use>
+    FGI_DEVICE void each_own(int64_t classes, Use use) const {
+#pragma unroll 1
+        for (int64_t first = lane; first < classes; first += together * lanes) {
+            T loaded[together];
+#pragma unroll
+            for (int k = 0; k < together; k++)
+                loaded[k] = logits[lesser(first + k * lanes, classes - 1)];
+#pragma unroll
+            for (int k = 0; k < together; k++)
+                if (first + k * lanes < classes)
+                    use(first + k * lanes, W(loaded[k]));
+        }
+    }
+    template <class Join>
+    FGI_DEVICE W join(W value, W neutral, Join join) const {
+        return lanes > 32 ? join_block(value, neutral, join) : join_across(value, lanes, join);
+    }
     FGI_DEVICE Softmax<W> softmax(int64_t classes) const {
         W greatest = -INFINITY, exp_sum = 0, gap_sum = 0;
-#pragma unroll 4
-        for (int64_t i = lane; i < classes; i += lanes)
-            greatest = fmax(greatest, W(logits[i]));
-        greatest = join_across(greatest, lanes, [](W a, W b) { return fmax(a, b); });
-#pragma unroll 4
-        for (int64_t i = lane; i < classes; i += lanes) {
-            exp_sum += exp(W(logits[i]) - greatest);
-            gap_sum += W(logits[i]) - greatest;
-        }
-        return {greatest, sum_across(exp_sum, lanes), sum_across(gap_sum, lanes)};
+        each_own(classes, [&](int64_t, W logit) { greatest = fmax(greatest, logit); });
+        greatest = join(greatest, -INFINITY, [](W a, W b) { return fmax(a, b); });
+        each_own(classes, [&](int64_t, W logit) {
+            exp_sum += exp(logit - greatest);
+            gap_sum += logit - greatest;
+        });
+        const auto add = [](W a, W b) { return a + b; };
+        return {greatest, join(exp_sum, 0, add), join(gap_sum, 0, add)};
     }
 };
 
@@ -85,7 +102,8 @@ __global__ void __launch_bounds__(most_threads)
         tally.loss = log(softmax.exp_sum) - (1 - smoothing) * label_gap - spread;
         tally.counted = 1;
     }
-    tally = tally_block(tally);
+    if (lanes <= 32)
+        tally = tally_block(tally);
     if (threadIdx.x == 0 && tallies)
         tallies[blockIdx.x] = tally;
     else if (threadIdx.x == 0)
@@ -112,11 +130,11 @@ __global__ void __launch_bounds__(most_threads) backward_kernel(fgi_cross_entrop
     const Softmax<W> softmax = args.target_only ? Softmax<W>{0, 1, 0} : row.softmax(args.classes);
     const W inverse_sum = 1 / softmax.exp_sum, spread = smoothing / W(args.classes);
     T *const d_logits = (T *)args.d_logits + row.index * args.classes;
-    for (int64_t i = row.lane; row.exists && i < args.classes; i += lanes) {
-        const W probability = args.target_only ? 0 : exp(W(row.logits[i]) - softmax.greatest) * inverse_sum;
+    row.each_own(row.exists ? args.classes : 0, [&](int64_t i, W logit) {
+        const W probability = args.target_only ? 0 : exp(logit - softmax.greatest) * inverse_sum;
         const W target = i == row.label ? 1 - smoothing + spread : spread;
         d_logits[i] = T(row.counts ? scale * (probability - target) : 0);
-    }
+    });
 }
 
 template <class T>
@@ -127,10 +145,12 @@ __global__ void check_loss_kernel(const T *loss, fgi_fault *fault) {
 }
 
 int lanes_for(const fgi_cross_entropy_args *args) {
-    return power_of_two_for(ceil_div(args->classes, 4), 32);
+    return power_of_two_for(ceil_div(args->classes, together), 256);
 }
 
 Grid grid_for(const fgi_cross_entropy_args *args) {
+    if (lanes_for(args) > 32)
+        return {(unsigned)args->rows, (unsigned)lanes_for(args)};
     const int64_t all = ceil_div(args->rows * lanes_for(args), 32) * 32, threads = all <= most_threads ? all : 128;
     return {(unsigned)ceil_div(all, threads), (unsigned)threads};
 }

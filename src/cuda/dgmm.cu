@@ -70,12 +70,13 @@ template <class T, int N, bool is_complex>
 __global__ void __launch_bounds__(column_threads) right_kernel(Columns<N> columns, Operands<T> operands) {
     using W = Wide<T>;
     using R = Run<T, N, is_complex>;
-    await_previous_kernel();
     Pack<W, N> d = {}, sums[1] = {};
-    if (operands.product)
-        d = widen(R::read(operands.d + columns.channel()));
+    const auto load_d = [&] {
+        if (operands.product)
+            d = widen(R::read(operands.d + columns.channel()));
+    };
     columns.each_row(
-        operands.partials, [&](int64_t at) { return R::load(operands, at); },
+        operands.partials, load_d, [&](int64_t at) { return R::load(operands, at); },
         [&](int64_t at, const R &run) { run.use(operands, at, d, sums[0]); });
     if (operands.partials)
         columns.sum_lanes(sums, [&](int64_t column, const W(&totals)[1]) {

@@ -2,13 +2,15 @@
 #include "columns.cuh"
 #include "norm.cuh"
 #include "partials.cuh"
+#include "prefetch.cuh"
 
 namespace fgi {
 namespace {
 
 template <class T, int N>
 struct Inputs {
-    Pack<T, N> x, gradient, other;
+    Pack<T, N> x, gradient;
+    Pack<T, N> other; /* the residual, y, or the second half of a split gradient */
 };
 
 /* One thread works out each of the block's channels, and then every lane takes its N. */
@@ -23,17 +25,50 @@ FGI_DEVICE void share(const Columns<N> &columns, Coefficients (&own)[N], Make ma
         own[i] = shared[i][threadIdx.x];
 }
 
+/* Rounds to a 16-bit type, away from 0 with the chance that makes the result right on average: see fgi_moments.
+ * The dice are a hash of the offset, so every run gives the same bits. */
+template <class T, int N>
+FGI_DEVICE Pack<Wide<T>, N> round_at_random(Pack<Wide<T>, N> values, int64_t at) {
+    if constexpr (sizeof(T) == 2) {
+        constexpr int dropped_bits = std::is_same_v<T, bf16> ? 16 : 13;
+        constexpr uint32_t golden = 0x9E3779B9u;
+        uint32_t dice = (uint32_t)at * golden;
+        dice = (dice ^ dice >> 15) * 0x85EBCA6Bu;
+        dice = (dice ^ dice >> 13) * 0xC2B2AE35u;
+#pragma unroll
+        for (int i = 0; i < N; i++, dice += golden) {
+            const uint32_t bits = __float_as_uint(values[i]) + (dice >> (32 - dropped_bits));
+            values[i] = isnan(values[i]) ? values[i] : __uint_as_float(bits >> dropped_bits << dropped_bits);
+        }
+    }
+    return values;
+}
+
+template <class W, int N>
+FGI_DEVICE void prefetch_norm(const Columns<N> &columns, const fgi_norm &norm) {
+    if (columns.part() > 0 || threadIdx.y > 0)
+        return;
+    prefetch<W>(norm.mean, columns.channel());
+    prefetch<W>(norm.variance, columns.channel());
+    prefetch<W>(norm.weight, columns.channel());
+    prefetch<W>(norm.bias, columns.channel());
+}
+
+template <class W, int N>
+FGI_DEVICE void share_norm(const Columns<N> &columns, const fgi_norm &norm, Affine<W> (&own)[N]) {
+    share(columns, own, [&](int64_t channel) { return Affine<W>::of(norm, channel); });
+}
+
 template <class T, int N>
 __global__ void __launch_bounds__(column_threads)
     moments_kernel(Columns<N> columns, const T *z, MomentSums<Wide<T>> *partials) {
     using W = Wide<T>;
     enum { COUNT, SUM, SQUARES };
     __shared__ W block_shift[column_threads];
-    await_previous_kernel();
     Pack<W, N> shift = {}, sums[3] = {};
     int count = 0;
     columns.each_row(
-        true, [&](int64_t at) { return load_pack<N>(z + at); },
+        true, [] {}, [&](int64_t at) { return load_pack<N>(z + at); },
         [&](int64_t, const Pack<T, N> &pack) {
             const auto values = widen(pack);
             if (count++ == 0)
@@ -69,11 +104,10 @@ template <class T, int N>
 __global__ void __launch_bounds__(column_threads)
     moments_backward_kernel(Columns<N> columns, fgi_moments_args args, Wide<T> inverse_rows) {
     using W = Wide<T>;
-    await_previous_kernel();
     Fold<W> folds[N];
-    share(columns, folds, [&](int64_t channel) { return Fold<W>::of(args.moments, channel, inverse_rows); });
+    const auto fold_of = [&](int64_t channel) { return Fold<W>::of(args.moments, channel, inverse_rows); };
     columns.each_row(
-        false,
+        false, [&] { share(columns, folds, fold_of); },
         [&](int64_t at) {
             Inputs<T, N> in = {};
             if (args.moments.d_mean)
@@ -88,7 +122,7 @@ __global__ void __launch_bounds__(column_threads)
 #pragma unroll
             for (int i = 0; i < N; i++)
                 dz[i] = folds[i](dz[i], z[i]);
-            store_wide((T *)args.dx + at, dz);
+            store_wide((T *)args.dx + at, round_at_random<T>(dz, at));
         });
 }
 
@@ -96,11 +130,10 @@ template <class T, int N>
 __global__ void __launch_bounds__(column_threads)
     affine_act_kernel(Columns<N> columns, fgi_affine_act_args args, Activation activation) {
     using W = Wide<T>;
-    await_previous_kernel();
     Affine<W> affine[N];
-    share(columns, affine, [&](int64_t channel) { return Affine<W>::of(args.norm, channel); });
+    prefetch_norm<W>(columns, args.norm);
     columns.each_row(
-        false,
+        false, [&] { share_norm(columns, args.norm, affine); },
         [&](int64_t at) {
             Inputs<T, N> in = {load_pack<N>((const T *)args.x + at), {}, {}};
             if (args.residual)
@@ -113,33 +146,47 @@ __global__ void __launch_bounds__(column_threads)
 #pragma unroll
             for (int i = 0; i < N; i++)
                 y[i] = activation(affine[i](y[i]) + residual[i]);
-            store_wide((T *)args.y + at, y);
+            if (!args.split)
+                return store_wide((T *)args.y + at, y);
+            Pack<W, N> negative;
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                negative[i] = y[i] >= 0 ? 0 : y[i];
+                y[i] = y[i] < 0 ? 0 : y[i];
+            }
+            T *const halves = (T *)args.y + 2 * at - columns.channel();
+            store_wide(halves, y);
+            store_wide(halves + columns.channels, negative);
         });
 }
 
-template <class T, int N>
+template <class T, int N, bool split>
 __global__ void __launch_bounds__(column_threads)
     affine_act_backward_kernel(Columns<N> columns, fgi_affine_act_args args, Activation activation,
                                NormSums<Wide<T>> *partials) {
     using W = Wide<T>;
-    await_previous_kernel();
     Affine<W> affine[N];
-    share(columns, affine, [&](int64_t channel) { return Affine<W>::of(args.norm, channel); });
+    prefetch_norm<W>(columns, args.norm);
     Pack<W, N> sums[2] = {};
     columns.template each_row<2>(
-        true,
+        true, [&] { share_norm(columns, args.norm, affine); },
         [&](int64_t at) {
-            Inputs<T, N> in = {load_pack<N>((const T *)args.x + at), load_pack<N>((const T *)args.dy + at), {}};
-            if (args.y)
-                in.other = load_pack<N>((const T *)args.y + at);
+            const T *const dy = (const T *)args.dy + (split ? 2 * at - columns.channel() : at);
+            Inputs<T, N> in = {load_pack<N>((const T *)args.x + at), load_pack<N>(dy), {}};
+            if (split || args.y)
+                in.other = load_pack<N>(split ? dy + columns.channels : (const T *)args.y + at);
             return in;
         },
         [&](int64_t at, const Inputs<T, N> &in) {
-            const auto x = widen(in.x), y = widen(in.other);
+            const auto x = widen(in.x), other = widen(in.other);
             Pack<W, N> h = widen(in.gradient), dx;
 #pragma unroll
             for (int i = 0; i < N; i++) {
-                h[i] = activation.gradient(args.y ? y[i] : affine[i](x[i]), h[i]);
+                const W u = affine[i](x[i]);
+                if constexpr (split)
+                    h[i] = (u < 0 ? 0 : h[i]) + (u >= 0 ? 0 : other[i]);
+                else
+                    h[i] = activation.gradient(args.y ? other[i] : u, h[i]);
                 dx[i] = h[i] * affine[i].scale;
                 sums[0][i] += h[i];
                 sums[1][i] += h[i] * (x[i] - affine[i].mean);
@@ -192,7 +239,8 @@ void fgi_cuda_affine_act_backward(fgi_device *device, const fgi_affine_act_args 
     const bool is_aligned = aligned(args->x, args->y, args->dy, args->dx, args->d_residual);
     with_packs(args->dtype, args->channels, is_aligned, [&](auto pack) {
         using T = typename decltype(pack)::Element;
-        const auto kernel = affine_act_backward_kernel<T, pack.size>;
+        const auto kernel = args->split ? affine_act_backward_kernel<T, pack.size, true>
+                                        : affine_act_backward_kernel<T, pack.size, false>;
         const auto columns = resident_columns<pack.size>(device, kernel, args->rows, args->channels);
         Partials<Wide<T>> partials(device);
         launch(device, kernel, columns.grid(), columns, *args, Activation(args->norm.activation),

@@ -1,102 +1,135 @@
 #include "pack.cuh"
 #include "partials.cuh"
+#include "prefetch.cuh"
 
 namespace fgi {
 namespace {
 
-constexpr int threads = 512;
+constexpr int threads = 256, together = 4;
 
-/* Few loads a thread, so that all are in flight at once: this kernel's time is latency. */
+/* Few loads a thread, so that all are in flight at once: unless the table is large, this kernel's time is latency. */
 template <class Table>
 Table table_of(const void *values, int64_t parts, int64_t columns) {
-    const int width = threads / power_of_two_for(ceil_div(parts, 4), threads / 4);
+    const int lanes = power_of_two_for(ceil_div(parts, together), threads / 2);
+    const int width = greater(threads / lanes, power_of_two_for(columns / 512, threads));
     return {values, parts, columns, width, (unsigned)ceil_div(columns, width)};
 }
 
-/* Adds up term(part, column) over the parts. True in the one thread of each column that gets its total. */
-template <class Table, class Sum, int N, class Term>
-FGI_DEVICE bool add_up(const Table &table, unsigned block, void *shared, int64_t &column, Pack<Sum, N> &total,
-                       Term term) {
-    const int width = table.width, width_bits = __ffs(width) - 1, thread = threadIdx.x, lanes = threads >> width_bits;
-    column = (int64_t)block * width + (thread & (width - 1));
-    total = {};
-    if (column < table.columns)
-        for (int64_t first = thread >> width_bits; first < table.parts; first += 4 * lanes) {
-            Pack<Sum, N> terms[4];
+/* A thread's share of a table of packs */
+template <class W, int N>
+struct Share {
+    int width, lanes;
+    int64_t column, columns, parts_left;
+    const W *values;
+    bool concludes; /* this thread gets its column's total */
+    Pack<W, N> loaded[together];
+
+    template <class Table>
+    FGI_DEVICE Share(const Table &table, unsigned block) : width(table.width), columns(table.columns) {
+        const int width_bits = __ffs(width) - 1, lane = threadIdx.x >> width_bits;
+        const int64_t own = (int64_t)block * width + (threadIdx.x & (width - 1));
+        lanes = threads >> width_bits;
+        column = lesser(own, columns - 1);
+        parts_left = own < columns ? table.parts - lane : 0;
+        values = (const W *)table.values + (lane * columns + column) * N;
+        concludes = lane == 0 && own < columns;
+    }
+    FGI_DEVICE void load() {
 #pragma unroll
-            for (int k = 0; k < 4; k++)
-                terms[k] = term(lesser(first + k * lanes, table.parts - 1), column);
+        for (int k = 0; k < together; k++)
+            loaded[k] = k * lanes < parts_left ? load_pack<N>(values + k * lanes * columns * N) : Pack<W, N>{};
+    }
+
+    /* The column's sum of term(pack). The caller starts the first load, so that its own loads can fly with it. */
+    template <int M, class Term>
+    FGI_DEVICE Pack<W, M> add_up(Term term) {
+        __shared__ Pack<W, M> totals[threads];
+        Pack<W, M> total = {};
+        const auto add = [&](const Pack<W, M> &other) {
 #pragma unroll
-            for (int k = 0; k < 4; k++)
+            for (int i = 0; i < M; i++)
+                total[i] += other[i];
+        };
+#pragma unroll 1
+        for (;; load()) {
 #pragma unroll
-                for (int i = 0; i < N; i++)
-                    total[i] += first + k * lanes < table.parts ? terms[k][i] : 0;
+            for (int k = 0; k < together; k++)
+                add(term(loaded[k]));
+            parts_left -= together * lanes;
+            values += together * lanes * columns * N;
+            if (parts_left <= 0)
+                break;
         }
-    for (int distance = 16; distance >= width; distance /= 2)
+#pragma unroll 1
+        for (int distance = 16; distance >= width; distance /= 2)
 #pragma unroll
-        for (int i = 0; i < N; i++)
-            total[i] += __shfl_xor_sync(~0u, total[i], distance);
-    auto *totals = static_cast<Pack<Sum, N> *>(shared);
-    totals[thread] = total;
-    __syncthreads();
-    if (thread >= width || column >= table.columns)
-        return false;
-    const int step = max(width, 32);
-#pragma unroll 5
-    for (int other = thread + step; other < threads; other += step)
+            for (int i = 0; i < M; i++)
+                total[i] += __shfl_xor_sync(~0u, total[i], distance);
+        totals[threadIdx.x] = total;
+        __syncthreads();
+        const int step = max(width, 32);
 #pragma unroll
-        for (int i = 0; i < N; i++)
-            total[i] += totals[other][i];
-    return true;
-}
+        for (int k = 1; k < threads / 32; k++)
+            add(concludes && k * step < threads ? totals[threadIdx.x + k * step] : Pack<W, M>{});
+        return total;
+    }
+    FGI_DEVICE Pack<W, N> add_up() {
+        return add_up<N>([](const Pack<W, N> &pack) { return pack; });
+    }
+};
 
-/* Every part is moved to the shift of the first, in f64. */
+/* Every part is moved to one shift: the first part's mean. */
 template <class W>
-FGI_DEVICE void finish_moments(const typename Partials<W>::Work &work, unsigned block, void *shared) {
-    const auto &table = work.moment_table;
-    const auto *parts = static_cast<const MomentSums<W> *>(table.values);
+FGI_DEVICE void finish_moments(const typename Partials<W>::Work &work, unsigned block) {
     const fgi_moments &moments = work.moments;
+    Share<W, 4> share(work.moment_table, block);
+    const int64_t channel = share.column;
     W *const running_mean = (W *)moments.running_mean, *const running_variance = (W *)moments.running_variance;
+    const bool has_running = running_mean && share.concludes;
+    if (has_running) {
+        prefetch<W>(running_mean, channel);
+        prefetch<W>(running_variance, channel);
+        prefetch<fgi_fault>(work.fault, 0);
+    }
+    await_previous_kernel();
+    const auto first = bit_cast<MomentSums<W>>(load_pack<4>((const W *)work.moment_table.values + 4 * channel));
+    share.load();
+    const W old_mean = has_running ? running_mean[channel] : 0,
+            old_variance = has_running ? running_variance[channel] : 0;
+    const int64_t fault = has_running ? work.fault->kind : FGI_NO_FAULT;
 
-    const int64_t own = lesser((int64_t)block * table.width + (threadIdx.x & (table.width - 1)), table.columns - 1);
-    const bool has_running = running_mean && threadIdx.x < table.width;
-    const W old_mean = has_running ? running_mean[own] : 0, old_variance = has_running ? running_variance[own] : 0;
-    const bool update = has_running && work.fault->kind == FGI_NO_FAULT;
-    const double shift = parts[own].count == 0 ? 0 : parts[own].shift;
-
-    int64_t channel;
-    Pack<double, 2> total;
-    const auto term = [&](int64_t part, int64_t column) {
-        const MomentSums<W> sums = parts[part * table.columns + column];
-        const double gap = sums.count == 0 ? 0 : sums.shift - shift, moved = sums.sum + sums.count * gap;
-        return Pack<double, 2>{moved, sums.squares + gap * (sums.sum + moved)};
-    };
-    if (!add_up(table, block, shared, channel, total, term))
+    const W shift = first.count == 0 ? 0 : first.shift + first.sum / first.count;
+    const auto total = share.template add_up<2>([&](const Pack<W, 4> &pack) {
+        const auto part = bit_cast<MomentSums<W>>(pack);
+        const W gap = part.count == 0 ? 0 : part.shift - shift, moved = part.sum + part.count * gap;
+        return Pack<W, 2>{moved, part.squares + gap * (part.sum + moved)};
+    });
+    if (!share.concludes)
         return;
-    const double offset = total[0] * work.inverse_rows, spread = total[1] * work.inverse_rows - offset * offset;
-    const W mean = W(shift + offset), variance = W(spread < 0 ? 0 : spread);
+    const W offset = total[0] * W(work.inverse_rows), spread = total[1] * W(work.inverse_rows) - offset * offset;
+    const W mean = shift + offset, variance = spread < 0 ? 0 : spread;
     ((W *)moments.mean)[channel] = mean;
     ((W *)moments.variance)[channel] = variance;
-    if (update && isfinite(mean) && isfinite(variance)) {
-        running_mean[channel] = W(old_mean + moments.momentum * ((double)mean - old_mean));
-        running_variance[channel] = W(old_variance + moments.momentum * (variance * work.unbias - old_variance));
+    if (!has_running || fault != FGI_NO_FAULT)
+        return;
+    if (isfinite(mean) && isfinite(variance)) {
+        running_mean[channel] = old_mean + W(moments.momentum) * (mean - old_mean);
+        running_variance[channel] = old_variance + W(moments.momentum) * (variance * W(work.unbias) - old_variance);
     }
-    if (update && channel == 0 && moments.batches)
+    if (channel == 0 && moments.batches)
         atomicAdd((unsigned long long *)moments.batches, 1); /* unlike +=, this does not wait for a load */
 }
 
 template <class W>
-FGI_DEVICE void finish_norm(const typename Partials<W>::Work &work, unsigned block, void *shared) {
-    const auto &table = work.norm_table;
+FGI_DEVICE void finish_norm(const typename Partials<W>::Work &work, unsigned block) {
     const fgi_norm &norm = work.norm;
-    const int64_t own = lesser((int64_t)block * table.width + (threadIdx.x & (table.width - 1)), table.columns - 1);
-    const W variance = ((const W *)norm.variance)[own], weight = ((const W *)norm.weight)[own];
-    int64_t channel;
-    Pack<W, 2> s;
-    const auto term = [&](int64_t part, int64_t column) {
-        return load_pack<2>((const W *)table.values + 2 * (part * table.columns + column));
-    };
-    if (!add_up(table, block, shared, channel, s, term))
+    Share<W, 2> share(work.norm_table, block);
+    const int64_t channel = share.column;
+    await_previous_kernel();
+    share.load();
+    const W variance = ((const W *)norm.variance)[channel], weight = ((const W *)norm.weight)[channel];
+    const auto s = share.add_up();
+    if (!share.concludes)
         return;
     const W r = rsqrt(variance + W(norm.epsilon));
     ((W *)norm.d_bias)[channel] = s[0];
@@ -106,37 +139,39 @@ FGI_DEVICE void finish_norm(const typename Partials<W>::Work &work, unsigned blo
 }
 
 template <int N, class W>
-FGI_DEVICE void finish_sums(const typename Partials<W>::Sums &sums, unsigned block, void *shared) {
-    int64_t first;
-    Pack<W, N> total;
-    const auto term = [&](int64_t part, int64_t column) {
-        return load_pack<N>((const W *)sums.table.values + part * sums.count + column * N);
-    };
-    if (!add_up(sums.table, block, shared, first, total, term))
+FGI_DEVICE void finish_sums(const typename Partials<W>::Sums &sums, unsigned block) {
+    Share<W, N> share(sums.table, block);
+    const bool as_they_are =
+        sums.divisor == 1 && sums.to_type == fgi_wide_type(sums.to_type) && (uintptr_t)sums.to % 16 == 0;
+    await_previous_kernel();
+    share.load();
+    const auto total = share.add_up();
+    if (!share.concludes)
         return;
+    if (as_they_are)
+        return store_pack((W *)sums.to + share.column * N, total);
 #pragma unroll
     for (int i = 0; i < N; i++)
-        store_as(sums.to_type, sums.to, first * N + i, sums.divisor == 1 ? total[i] : total[i] / sums.divisor);
+        store_as(sums.to_type, sums.to, share.column * N + i, total[i] / sums.divisor);
 }
 
+/* Each job works out its addresses before it waits for the kernel whose sums it adds. */
 template <class W>
 __global__ void __launch_bounds__(threads) finish_partials(const __grid_constant__ typename Partials<W>::Work work) {
-    __shared__ uint4 shared[threads];
-    await_previous_kernel();
     unsigned block = blockIdx.x;
     if (block < work.moment_table.blocks)
-        return finish_moments<W>(work, block, shared);
+        return finish_moments<W>(work, block);
     block -= work.moment_table.blocks;
     if (block < work.norm_table.blocks)
-        return finish_norm<W>(work, block, shared);
+        return finish_norm<W>(work, block);
     block -= work.norm_table.blocks;
     const bool second = block >= work.sums[0].table.blocks;
     block -= second ? work.sums[0].table.blocks : 0;
-    const auto &sums = work.sums[second];
+    const auto sums = work.sums[second];
     if (sums.count == sums.table.columns)
-        finish_sums<1, W>(sums, block, shared);
+        finish_sums<1, W>(sums, block);
     else
-        finish_sums<full_pack<W>, W>(sums, block, shared);
+        finish_sums<full_pack<W>, W>(sums, block);
 }
 
 } // namespace

@@ -148,77 +148,99 @@ __global__ void __launch_bounds__(each_threads) chosen_kernel(Window<int64_t> wi
     ((T *)args.to)[i] = inside ? ((const T *)args.from)[window.input_at(own, row, column)] : T(0.0f);
 }
 
-/* A thread takes a square of pixels, so that it loads once the windows that they share. The squares start where the
- * padding does, as windows do. */
-template <int N>
-constexpr int square = N == 1 ? 1 : 2;
+template <class T, int N>
+struct Reader {
+    Pack<T, N> gradient;
+    Choices<N> choices;
 
-template <class Index>
-struct Squares {
-    Divisor<Index> rows, columns;
-    Index count;
+    static FGI_DEVICE Reader load(const fgi_pool_args &args, int64_t pack) {
+        return {load_pack<N>((const T *)args.from + pack * N), load_choices<N>(args, pack)};
+    }
+    FGI_DEVICE void add_if_chosen(IndexFor<N> tap, Pack<Wide<T>, N> &sum) const {
+        const auto terms = widen(gradient);
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            if (choices[i] == tap)
+                sum[i] += terms[i];
+    }
 };
 
 template <class T, int N>
-__global__ void __launch_bounds__(each_threads, 2)
-    unchosen_kernel(Window<IndexFor<N>> window, Squares<IndexFor<N>> squares, fgi_pool_args args) {
+__global__ void __launch_bounds__(each_threads) unchosen_kernel(Window<IndexFor<N>> window, fgi_pool_args args) {
     using Index = IndexFor<N>;
-    constexpr int side = square<N>, area = side * side;
     await_previous_kernel();
-    if (thread_index<Index>() >= squares.count)
+    const Index i = thread_index<Index>();
+    if (i >= window.inputs)
         return;
     const auto &h = window.h, &w = window.w;
-    const auto own = window.pixel(thread_index<Index>(), squares.rows, squares.columns);
-    const Index top = own.row * side - h.padding % side, left = own.column * side - w.padding % side;
-    const Index last_row = h.last_output(top + side - 1), last_column = w.last_output(left + side - 1);
-
-    Pack<Wide<T>, N> sums[area] = {};
+    const auto own = window.input_pixel(i);
+    Pack<Wide<T>, N> sum = {};
 #pragma unroll 1
-    for (Index row = h.first_output(top); row <= last_row; row += side)
+    for (Index row = h.first_output(own.row); row <= h.last_output(own.row); row++)
 #pragma unroll 1
-        for (Index column = w.first_output(left); column <= last_column; column += side) {
-            Pack<T, N> gradients[area];
-            Choices<N> choices[area];
-            const auto exists = [&](int k) { return row + k / side <= last_row && column + k % side <= last_column; };
-#pragma unroll
-            for (int k = 0; k < area; k++)
-                if (exists(k)) {
-                    const int64_t pack = window.output_at(own, row + k / side, column + k % side);
-                    gradients[k] = load_pack<N>((const T *)args.from + pack * N);
-                    choices[k] = load_choices<N>(args, pack);
-                }
-#pragma unroll
-            for (int k = 0; k < area; k++) {
-                if (!exists(k))
-                    continue;
-                const auto terms = widen(gradients[k]);
-#pragma unroll
-                for (int pixel = 0; pixel < area; pixel++) {
-                    const Index tap_y = h.tap(top + pixel / side, row + k / side);
-                    const Index tap_x = w.tap(left + pixel % side, column + k % side);
-                    if ((tap_y | tap_x) >= 0)
-#pragma unroll
-                        for (int j = 0; j < N; j++)
-                            if (choices[k][j] == tap_y * w.kernel.value + tap_x)
-                                sums[pixel][j] += terms[j];
-                }
-            }
+        for (Index column = w.first_output(own.column); column <= w.last_output(own.column); column++) {
+            const Index tap_y = h.tap(own.row, row), tap_x = w.tap(own.column, column);
+            if ((tap_y | tap_x) >= 0)
+                Reader<T, N>::load(args, window.output_at(own, row, column))
+                    .add_if_chosen(tap_y * w.kernel.value + tap_x, sum);
         }
+    store_wide((T *)args.to + (int64_t)i * N, sum);
+}
+
+/* Nearly every max-pool has stride 2 and up to 3 taps along an axis. Then a thread takes the 2x2 pixels at the start of
+ * a window, which only that window and the one before it along each axis can have chosen. */
+bool halves(const fgi_axis &axis) {
+    return axis.stride == 2 && axis.kernel <= 3 && axis.dilation == 1;
+}
+
+struct Squares {
+    Divisor<int> rows, columns;
+    int count;
+};
+
+template <class T, int N>
+__global__ void __launch_bounds__(each_threads)
+    unchosen_squares_kernel(Window<int> window, Squares squares, fgi_pool_args args) {
+    await_previous_kernel();
+    if (thread_index<int>() >= squares.count)
+        return;
+    const auto &h = window.h, &w = window.w;
+    const auto own = window.pixel(thread_index<int>(), squares.rows, squares.columns);
+    const auto has = [](const WindowAxis<int> &axis, int output, int back) {
+        return (unsigned)(output - back) < (unsigned)axis.out.value && 2 * back < axis.kernel.value;
+    };
+    Reader<T, N> readers[2][2] = {};
 #pragma unroll
-    for (int pixel = 0; pixel < area; pixel++)
-        if (h.inside(top + pixel / side) && w.inside(left + pixel % side))
-            store_wide((T *)args.to + (int64_t)window.input_at(own, top + pixel / side, left + pixel % side) * N,
-                       sums[pixel]);
+    for (int up = 0; up < 2; up++)
+#pragma unroll
+        for (int left = 0; left < 2; left++)
+            if (has(h, own.row, up) && has(w, own.column, left))
+                readers[up][left] = Reader<T, N>::load(args, window.output_at(own, own.row - up, own.column - left));
+#pragma unroll
+    for (int pixel = 0; pixel < 4; pixel++) {
+        Pack<Wide<T>, N> sum = {};
+#pragma unroll
+        for (int y = pixel / 2; y < 3; y += 2)
+#pragma unroll
+            for (int x = pixel % 2; x < 3; x += 2)
+                readers[y / 2][x / 2].add_if_chosen(x < w.kernel.value ? y * w.kernel.value + x : -1, sum);
+        const int row = 2 * own.row - h.padding + pixel / 2, column = 2 * own.column - w.padding + pixel % 2;
+        if (h.inside(row) && w.inside(column))
+            store_wide((T *)args.to + (int64_t)window.input_at(own, row, column) * N, sum);
+    }
 }
 
 template <class T, int N>
 void unchosen(fgi_device *device, const Window<IndexFor<N>> &window, const fgi_pool_args *args) {
-    using Index = IndexFor<N>;
-    const auto along = [](const fgi_axis &axis) { return ceil_div(axis.in + axis.padding % square<N>, square<N>); };
-    const int64_t rows = along(args->window.h), columns = along(args->window.w);
-    const int64_t count = args->window.batch * rows * columns * window.packs.value;
-    launch(device, unchosen_kernel<T, N>, thread_for_each(count), window,
-           {Divisor<Index>(rows), Divisor<Index>(columns), (Index)count}, *args);
+    const fgi_axis &h = args->window.h, &w = args->window.w;
+    if constexpr (N > 1)
+        if (halves(h) && halves(w)) {
+            const int64_t rows = ceil_div(h.in + h.padding, 2), columns = ceil_div(w.in + w.padding, 2);
+            const int64_t count = args->window.batch * rows * columns * window.packs.value;
+            return launch(device, unchosen_squares_kernel<T, N>, thread_for_each(count), window,
+                          {Divisor<int>(rows), Divisor<int>(columns), (int)count}, *args);
+        }
+    launch(device, unchosen_kernel<T, N>, thread_for_each(window.inputs), window, *args);
 }
 
 /* A run of pixels along one axis, from first, and up to but without end */
