@@ -17,12 +17,13 @@ struct Columns {
     unsigned tiles, parts;
 
     /* No more blocks than max_blocks, unless one part takes more. */
-    Columns(int64_t rows, int64_t channels, int64_t max_blocks) : rows(rows), channels(channels) {
+    Columns(int64_t rows, int64_t channels, int64_t max_blocks, int unroll = column_unroll)
+        : rows(rows), channels(channels) {
         const int64_t packs = channels / N;
         tiles = (unsigned)ceil_div(packs, N == 1 ? 128 : 32);
         width = (int)ceil_div(packs, tiles);
         lanes = (int)lesser(column_threads / width, rows);
-        const int64_t turns = ceil_div(rows, lanes * column_unroll);
+        const int64_t turns = ceil_div(rows, lanes * unroll);
         parts = (unsigned)lesser(turns, greater(max_blocks / tiles, 1));
     }
     Grid grid() const { return {tiles * parts, dim3(width, lanes)}; }

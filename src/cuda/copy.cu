@@ -72,25 +72,25 @@ __global__ void __launch_bounds__(each_threads)
     cast_kernel(const __grid_constant__ Walk<2> walk, Ends ends, bool repeated) {
     constexpr bool only_small = sizeof(Carrier) == 4;
     await_previous_kernel();
-    const int64_t run = thread_index<int64_t>();
-    if (run >= walk.runs)
-        return;
-    const auto at = walk.offsets(run);
-    Carrier values[N];
-    with_any_type<only_small>(ends.from_type, [&](auto zero) {
-        const auto pack = load_run<N>((const decltype(zero) *)ends.from + at[1], repeated);
+#pragma unroll 1
+    for (int64_t run = thread_index<int64_t>(); run < walk.runs; run += (int64_t)gridDim.x * each_threads) {
+        const auto at = walk.offsets(run);
+        Carrier values[N];
+        with_any_type<only_small>(ends.from_type, [&](auto zero) {
+            const auto pack = load_run<N>((const decltype(zero) *)ends.from + at[1], repeated);
 #pragma unroll
-        for (int i = 0; i < N; i++)
-            values[i] = std::conditional_t<sizeof zero == 8, Carrier, float>(pack[i]);
-    });
-    with_any_type<only_small>(ends.to_type, [&](auto zero) {
-        using T = decltype(zero);
-        Pack<T, N> pack;
+            for (int i = 0; i < N; i++)
+                values[i] = std::conditional_t<sizeof zero == 8, Carrier, float>(pack[i]);
+        });
+        with_any_type<only_small>(ends.to_type, [&](auto zero) {
+            using T = decltype(zero);
+            Pack<T, N> pack;
 #pragma unroll
-        for (int i = 0; i < N; i++)
-            pack[i] = convert<T>(values[i]);
-        store_pack((T *)ends.to + at[0], pack);
-    });
+            for (int i = 0; i < N; i++)
+                pack[i] = convert<T>(values[i]);
+            store_pack((T *)ends.to + at[0], pack);
+        });
+    }
 }
 
 /* The target is dense along its columns and the source along its rows, so a tile turns round in shared memory. */
@@ -191,7 +191,7 @@ void copy(fgi_device *device, const fgi_walk &walk, const Ends &ends) {
            run == 4 ? cast_kernel<float, 4>
            : small  ? cast_kernel<float, 1>
                     : cast_kernel<double, 1>,
-           thread_for_each(walk.count / run), Walk<2>(walk, run), ends, repeated);
+           grid_for(device, walk.count / run, repeated), Walk<2>(walk, run), ends, repeated);
 }
 
 /* Whole packs of 16 bytes, and single bytes before and after them. */

@@ -13,26 +13,26 @@ __global__ void __launch_bounds__(each_threads)
                   bool b_repeats) {
     using W = Wide<T>;
     await_previous_kernel();
-    const int64_t run = thread_index<int64_t>();
-    if (run >= walk.runs)
-        return;
-    const auto at = walk.offsets(run);
-    const auto a_run = load_run<N>(a + at[1], a_repeats), b_run = load_run<N>(b + at[2], b_repeats);
-    auto left = widen(a_run);
-    const auto right = widen(b_run);
-    const auto apply = [&](auto function) {
+#pragma unroll 1
+    for (int64_t run = thread_index<int64_t>(); run < walk.runs; run += (int64_t)gridDim.x * each_threads) {
+        const auto at = walk.offsets(run);
+        const auto a_run = load_run<N>(a + at[1], a_repeats), b_run = load_run<N>(b + at[2], b_repeats);
+        auto left = widen(a_run);
+        const auto right = widen(b_run);
+        const auto apply = [&](auto function) {
 #pragma unroll
-        for (int i = 0; i < N; i++)
-            left[i] = function(left[i], right[i]);
-    };
-    switch (op) {
-    case FGI_ADD: apply([](W p, W q) { return p + q; }); break;
-    case FGI_SUB: apply([](W p, W q) { return p - q; }); break;
-    case FGI_MUL: apply([](W p, W q) { return p * q; }); break;
-    case FGI_DIV: apply([](W p, W q) { return p / q; }); break;
-    case FGI_EQUAL: apply([](W p, W q) { return W(p == q); }); break;
+            for (int i = 0; i < N; i++)
+                left[i] = function(left[i], right[i]);
+        };
+        switch (op) {
+        case FGI_ADD: apply([](W p, W q) { return p + q; }); break;
+        case FGI_SUB: apply([](W p, W q) { return p - q; }); break;
+        case FGI_MUL: apply([](W p, W q) { return p * q; }); break;
+        case FGI_DIV: apply([](W p, W q) { return p / q; }); break;
+        case FGI_EQUAL: apply([](W p, W q) { return W(p == q); }); break;
+        }
+        store_wide(y + at[0], left);
     }
-    store_wide(y + at[0], left);
 }
 
 template <class P>
@@ -122,7 +122,8 @@ void fgi_cuda_binary(fgi_device *device, const fgi_binary_args *args) {
                            (repeats(walk, 2) || has_packs(walk, 2, args->b, args->dtype, run));
         with_packs(args->dtype, run, packs, [&](auto pack) {
             using T = typename decltype(pack)::Element;
-            launch(device, binary_kernel<T, pack.size>, thread_for_each(walk.count / pack.size),
+            launch(device, binary_kernel<T, pack.size>,
+                   grid_for(device, walk.count / pack.size, repeats(walk, 1) || repeats(walk, 2)),
                    Walk<3>(walk, pack.size), args->op, (T *)args->y + first * walk.strides[0][0],
                    (const T *)args->a + first * walk.strides[1][0], (const T *)args->b + first * walk.strides[2][0],
                    repeats(walk, 1), repeats(walk, 2));

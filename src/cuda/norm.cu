@@ -7,6 +7,9 @@
 namespace fgi {
 namespace {
 
+/* Few blocks with many loads each, since each block's sums must be added up afterwards. */
+constexpr int moments_unroll = 8, moments_blocks_each = 2;
+
 template <class T, int N>
 struct Inputs {
     Pack<T, N> x, gradient;
@@ -67,7 +70,7 @@ __global__ void __launch_bounds__(column_threads)
     __shared__ W block_shift[column_threads];
     Pack<W, N> shift = {}, sums[3] = {};
     int count = 0;
-    columns.each_row(
+    columns.template each_row<moments_unroll>(
         true, [] {}, [&](int64_t at) { return load_pack<N>(z + at); },
         [&](int64_t, const Pack<T, N> &pack) {
             const auto values = widen(pack);
@@ -127,7 +130,7 @@ __global__ void __launch_bounds__(column_threads)
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(column_threads)
+__global__ void __launch_bounds__(column_threads, 3)
     affine_act_kernel(Columns<N> columns, fgi_affine_act_args args, Activation activation) {
     using W = Wide<T>;
     Affine<W> affine[N];
@@ -209,11 +212,11 @@ using namespace fgi;
 void fgi_cuda_moments_forward(fgi_device *device, const fgi_moments_args *args) {
     with_packs(args->dtype, args->channels, aligned(args->z), [&](auto pack) {
         using T = typename decltype(pack)::Element;
-        const auto kernel = moments_kernel<T, pack.size>;
-        const auto columns = resident_columns<pack.size>(device, kernel, args->rows, args->channels);
+        const int blocks = (pack.size == 1 ? 2 : 1) * moments_blocks_each * fgi_cuda_of(device)->multiprocessors;
+        const Columns<pack.size> columns(args->rows, args->channels, blocks, moments_unroll);
         Partials<Wide<T>> partials(device);
         if (auto *sums = partials.moments(columns.parts, args->channels, args->rows, args->moments))
-            launch(device, kernel, columns.grid(), columns, (const T *)args->z, sums);
+            launch(device, moments_kernel<T, pack.size>, columns.grid(), columns, (const T *)args->z, sums);
         partials.finish();
     });
 }

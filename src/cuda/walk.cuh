@@ -40,6 +40,12 @@ inline bool repeats(const fgi_walk &walk, int operand) {
     return walk.strides[operand][walk.rank - 1] == 0;
 }
 
+/* A thread for each run. But every new block fetches a repeated element from L2 again, and they would all queue for
+ * that one line: so then there are fewer blocks, whose threads loop. */
+inline Grid grid_for(const fgi_device *device, int64_t runs, bool any_repeats) {
+    return thread_for_each(any_repeats ? lesser(runs, 16 * fgi_cuda_of(device)->multiprocessors * each_threads) : runs);
+}
+
 /* Is every run of this operand an aligned pack? */
 inline bool has_packs(const fgi_walk &walk, int operand, const void *data, fg_dtype dtype, int64_t run) {
     bool packs = walk.strides[operand][walk.rank - 1] == 1 && walk.dims[walk.rank - 1] % run == 0 &&
