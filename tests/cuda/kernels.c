@@ -121,3 +121,15 @@ Test(cuda, general_kernels) {
     close_context(gpu);
     close_context(cpu);
 }
+
+/* The moments' share of this gradient, 2^-13, is under half an ulp of the rest, and must survive on average. */
+Test(cuda, rounding_keeps_the_folded_gradient) {
+    fg_context *fg = open_device("cuda");
+    for (fg_dtype dtype = FG_BF16; dtype <= FG_F16; dtype++) {
+        const fg_tensor x = fg_require_grad(fg_randn(fg, dtype, FG_SHAPE(1 << 18, 8)));
+        const fg_measured m = fg_moments(x, NULL);
+        fg_backward(fg_add(fg_sum(fg_cast(m.z, FG_F32)), fg_scale(fg_sum(m.mean), 32)));
+        expect_values_within(fg_mean(fg_add_scalar(fg_cast(fg_grad(x), FG_F64), -1)), 0.05, 0x1p-13);
+    }
+    close_context(fg);
+}
