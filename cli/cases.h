@@ -57,7 +57,7 @@ struct op_case {
      * default, (r)ow-major, (t)ransposed, (s)liced, (o)ff alignment by one element, or (b)roadcast along axis 0. */
     char layouts[CASE_INPUTS + 1], incoming[2];
     bool bias, norm, bare; /* bare: a norm without weight and bias */
-    bool relu, relu6, residual, measure, running, eval, ceil, keep, left;
+    bool relu, relu6, ncrelu, residual, measure, running, eval, ceil, keep, left;
     bool unfused; /* call the composition that conv2d_fused stands for */
     case_input in[CASE_INPUTS];
 };

@@ -134,7 +134,7 @@ static fg_window_options window_of(const op_case *c) {
 }
 
 static fg_norm_options norm_of(const op_case *c, const fg_tensor in[]) {
-    const fg_activation rectifier = c->relu ? FG_RELU : FG_IDENTITY;
+    const fg_activation rectifier = c->relu ? FG_RELU : c->ncrelu ? FG_NCRELU : FG_IDENTITY;
     return *FG_NORM(.mean = in[CASE_MEAN], .variance = in[CASE_VARIANCE], .weight = in[CASE_NORM_WEIGHT],
                     .bias = in[CASE_NORM_BIAS], .epsilon = c->p, .activation = c->relu6 ? FG_RELU6 : rectifier);
 }

@@ -19,6 +19,7 @@ static const field fields[] = {
     FIELD(padding, LIST), FIELD(dilation, LIST), FIELD(axes, LIST), FIELD(size, LIST), FIELD(constant, LIST),
     FIELD(p, NUMBER), FIELD(q, NUMBER), FIELD(layouts, LETTERS), FIELD(incoming, LETTERS),
     FIELD(bias, FLAG), FIELD(norm, FLAG), FIELD(bare, FLAG), FIELD(relu, FLAG), FIELD(relu6, FLAG),
+    FIELD(ncrelu, FLAG),
     FIELD(residual, FLAG), FIELD(measure, FLAG), FIELD(running, FLAG), FIELD(eval, FLAG), FIELD(ceil, FLAG),
     FIELD(keep, FLAG), FIELD(left, FLAG), FIELD(unfused, FLAG),
 };

@@ -101,7 +101,7 @@ bool case_fill_inputs(const op_case *c, case_data *data) {
         if (c->in[place].values != CASE_ABSENT &&
             !fill(&c->in[place], c->layouts[place], data->bits, stream_of(c, place), &data->in[place]))
             return false;
-    if (c->norm && data->in[CASE_MEAN].values && (c->relu || c->relu6))
+    if (c->norm && data->in[CASE_MEAN].values && (c->relu || c->relu6 || c->ncrelu))
         avoid_kinks(c, data);
     return true;
 }

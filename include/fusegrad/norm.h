@@ -13,7 +13,8 @@
 
 FG_BEGIN_DECLS
 
-typedef enum { FG_IDENTITY, FG_RELU, FG_RELU6 } fg_activation;
+/* FG_NCRELU doubles the channels, so only fg_affine_act takes it, and without a residual. */
+typedef enum { FG_IDENTITY, FG_RELU, FG_RELU6, FG_NCRELU } fg_activation;
 
 /* The formula above, not yet applied. */
 typedef struct {

@@ -30,7 +30,7 @@ static fgi_flow residual_forward(fg_module *self, fgi_flow in) {
 fg_module *fg_nn_residual(fg_context *fg, fg_module *branch, fg_module *shortcut, fg_activation activation) {
     const fg_scope scope = fg_scope_begin(fg);
     if ((unsigned)activation > FG_RELU6)
-        fg_fail(fg, FG_INVALID, "residual: activation %d is not an fg_activation", (int)activation);
+        fg_fail(fg, FG_INVALID, "residual: activation %d is not FG_IDENTITY, FG_RELU or FG_RELU6", (int)activation);
     fg_module *module = fgi_module_new(fg, "residual", residual_forward, &activation, sizeof activation);
     fgi_adopt(module, "", branch);
     if (shortcut)

@@ -19,7 +19,7 @@ static fg_tensor whole_weight(const fg_module *self) {
 static fgi_flow dirac_forward(fg_module *self, fgi_flow flow) {
     const dirac_settings *settings = self->settings;
     if (settings->ncrelu)
-        flow = fgi_flow_of(fg_ncrelu(fgi_settle(flow)));
+        flow = fgi_then_activate(flow, FG_NCRELU);
     flow = fgi_then_convolve(flow, self, whole_weight(self), FG_NONE, &settings->window);
     return self->child_count > 0 ? fgi_run(self->children[0], flow) : flow;
 }

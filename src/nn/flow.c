@@ -134,10 +134,11 @@ fgi_flow fgi_then_convolve(fgi_flow flow, const fg_module *layer, fg_tensor weig
 }
 
 fgi_flow fgi_then_activate(fgi_flow flow, fg_activation activation) {
+    static fg_tensor (*const ops[])(fg_tensor) = {[FG_RELU] = fg_relu, [FG_RELU6] = fg_relu6, [FG_NCRELU] = fg_ncrelu};
     if (activation == FG_IDENTITY)
         return flow;
     if (!ends_in_bare_norm(&flow))
-        return fgi_flow_of(activation == FG_RELU ? fg_relu(fgi_settle(flow)) : fg_relu6(fgi_settle(flow)));
+        return fgi_flow_of(ops[activation](fgi_settle(flow)));
     flow.activation = activation;
-    return flow;
+    return activation == FG_NCRELU ? fgi_flow_of(fgi_settle(flow)) : flow;
 }

@@ -16,7 +16,7 @@ bool fgi_read_norm(const char *op, const fg_norm_options *given, fg_tensor in[],
     if (!(attrs->epsilon >= 0 && isfinite(attrs->epsilon)))
         fg_fail(fg, FG_INVALID, "%s: epsilon is %g, and must be a finite number that is not negative", op,
                 attrs->epsilon);
-    if ((unsigned)norm.activation > FG_RELU6)
+    if ((unsigned)norm.activation > FG_NCRELU)
         fg_fail(fg, FG_INVALID, "%s: activation %d is not an fg_activation", op, (int)norm.activation);
     const fg_dtype wide = fgi_wide_type(fg_dtype_of(x));
     const int64_t channels = fg_shape_of(x).dims[1];
@@ -37,7 +37,7 @@ fgi_norm fgi_norm_of(const fg_tensor in[], const fgi_norm_attrs *attrs) {
                       .weight = fgi_in(in[FGI_NORM_WEIGHT], FG_ROW_MAJOR),
                       .bias = fgi_in(in[FGI_NORM_BIAS], FG_ROW_MAJOR),
                       .epsilon = attrs->epsilon,
-                      .activation = attrs->activation};
+                      .activation = attrs->activation == FG_NCRELU ? FG_IDENTITY : attrs->activation};
 }
 
 bool fgi_norm_needs_grad(const fg_node *node) {
@@ -101,17 +101,28 @@ static fgi_affine_act_args affine_act_args(const fg_tensor in[], const fgi_norm_
                                  .rows = channels > 0 ? fg_numel(in[FGI_X]) / channels : 0,
                                  .channels = channels,
                                  .x = fgi_in(in[FGI_X], FG_CHANNELS_LAST),
+                                 .split = attrs->activation == FG_NCRELU,
                                  .norm = fgi_norm_of(in, attrs)};
 }
 
 static void affine_act_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
     fgi_affine_act_args args = affine_act_args(in, attrs);
     args.residual = fgi_in(in[RESIDUAL], FG_CHANNELS_LAST);
-    args.y = fgi_out(node->context, &out[0], args.dtype, fg_shape_of(in[FGI_X]), FG_CHANNELS_LAST);
+    fg_shape shape = fg_shape_of(in[FGI_X]);
+    shape.dims[1] *= args.split ? 2 : 1;
+    args.y = fgi_out(node->context, &out[0], args.dtype, shape, FG_CHANNELS_LAST);
     if (args.rows > 0)
         FGI_LAUNCH(node->context, affine_act_forward, &args);
     fgi_save_norm(node, in);
     fg_save(node, SAVED_Y, args.residual ? out[0] : FG_NONE);
+}
+
+/* h, through ops; y is FG_NONE if it was not saved. */
+static fg_tensor through_activation(fg_tensor g, const fg_tensor in[], fg_tensor y, const fgi_norm_attrs *norm) {
+    if (norm->activation == FG_IDENTITY)
+        return g;
+    const fg_tensor u = fgi_given(y) ? y : fgi_apply_norm(in, FG_NONE, &(fgi_norm_attrs){norm->epsilon, FG_IDENTITY});
+    return norm->activation == FG_NCRELU ? fgi_ncrelu_grad(g, u) : fgi_activation_grad(g, u, norm->activation);
 }
 
 static void affine_act_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
@@ -120,9 +131,7 @@ static void affine_act_backward(fg_node *node, const fg_tensor grad[], fg_tensor
     fgi_saved_norm(node, in);
     const fg_tensor y = fg_saved(node, SAVED_Y);
     if (fgi_recording(node) || fg_numel(grad[0]) == 0) {
-        const bool needs_y = !fgi_given(y) && norm->activation != FG_IDENTITY;
-        grad_in[RESIDUAL] =
-            fgi_activation_grad(grad[0], needs_y ? fgi_apply_norm(in, FG_NONE, norm) : y, norm->activation);
+        grad_in[RESIDUAL] = through_activation(grad[0], in, y, norm);
         fgi_compose_norm_gradients(in, norm, grad_in[RESIDUAL], grad_in);
         return;
     }
@@ -159,6 +168,8 @@ fg_tensor fg_affine_act(fg_tensor z, const fg_norm_options *norm, fg_tensor resi
     fgi_norm_attrs attrs;
     if (fg->status != FG_OK || !fgi_read_norm(name, norm, in, &attrs))
         return fg_scope_return(scope, fgi_failed(fg));
+    if (attrs.activation == FG_NCRELU && fgi_given(residual))
+        fg_fail(fg, FG_INVALID, "%s: FG_NCRELU takes no residual", name);
     return fg_scope_return(scope, fgi_apply_norm(in, fgi_as(residual, x->dtype), &attrs));
 }
 

@@ -193,6 +193,9 @@ static fg_measured convolve(const request *call) {
     const fg_dtype dtype = conv.form.dtypes[FGI_IMAGE];
     if (fusion.running && !fusion.measure)
         fg_fail(fg, FG_INVALID, "%s: running statistics need .measure = true", call->name);
+    fg_norm_options norm = FG_INIT(fg_norm_options, );
+    if (fgi_read_options(fg, call->name, fusion.input_norm, &norm) && norm.activation == FG_NCRELU)
+        fg_fail(fg, FG_INVALID, "%s: cannot apply FG_NCRELU on load; use fg_affine_act first", call->name);
     fgi_read_running(fg, call->name, fusion.running, dtype, conv.form.shapes[FGI_RESULT], &conv.running);
     if (fusion.input_norm && dtype != fg_dtype_of(call->x)) /* x is normalised before it is rounded to 16 bits */
         in[FGI_X] = fg_affine_act(call->x, fusion.input_norm, FG_NONE);

@@ -44,3 +44,7 @@ fg_tensor fg_ncrelu(fg_tensor x) {
     return fgi_ranked_argument(x.context, "ncrelu", "x", x, "[N,C,...]") ? by_signs(x, x, false)
                                                                          : fgi_failed(x.context);
 }
+
+fg_tensor fgi_ncrelu_grad(fg_tensor g, fg_tensor x) {
+    return by_signs(g, x, true);
+}

@@ -62,6 +62,7 @@ void fgi_zero_gradients(const fg_node *node, fg_tensor grad_in[]);              
 /* ---- Ops that other rules are written with ---- */
 
 fg_tensor fgi_sum_to(fg_tensor x, fg_shape shape); /* the adjoint of broadcasting from shape */
-fg_tensor fgi_equal(fg_tensor a, fg_tensor b);     /* 1 or 0; unrecorded */
+fg_tensor fgi_ncrelu_grad(fg_tensor g, fg_tensor x);
+fg_tensor fgi_equal(fg_tensor a, fg_tensor b); /* 1 or 0; unrecorded */
 
 #endif

@@ -66,6 +66,8 @@ def affine_act(c, x, residual, norm):
     u = (x - mean) / (variance + c.real("p", 1e-5)).sqrt()
     u = u if weight is None else u * weight + bias
     u = u if residual is None else u + residual
+    if c.has("ncrelu"):
+        return ncrelu(u)
     return F.relu6(u) if c.has("relu6") else F.relu(u) if c.has("relu") else u
 
 
