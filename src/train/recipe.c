@@ -56,15 +56,15 @@ fg_status fg_adapt_recipe(fg_train_options *options, fg_dataset *train, bool pre
     if (!options->batch)
         options->batch = count < 256 ? 16 : count < 4096 ? 32 : count < 32768 ? 64 : 128;
     if (!options->epochs)
-        options->epochs = (int)ceil(pretrained ? clamp(10000 / count, 3, 20) : clamp(100000 / count, 10, 40));
+        options->epochs = (int)ceil(pretrained ? clamp(15000 / count, 3, 20) : clamp(100000 / count, 10, 40));
     if (options->learning_rate == 0) {
-        const double per_128 = options->optimizer == FG_USE_ADAMW ? 0.002 : pretrained ? 0.06 : 0.1;
+        const double per_128 = options->optimizer == FG_USE_ADAMW ? 0.004 : 0.12;
         options->learning_rate = per_128 * options->batch / 128;
     }
     if (options->augment == FG_NO_AUGMENT && train->info.photos)
         options->augment = FG_CROP_FLIP;
     if (options->min_crop_area == 0)
-        options->min_crop_area = count < 10000 ? 0.6 : count < 100000 ? 0.35 : 0.08;
+        options->min_crop_area = count < 4096 ? 0.8 : count < 16384 ? 0.6 : count < 100000 ? 0.35 : 0.08;
     adapt_image_size(train, pretrained);
     return fg_error(fg);
 }
