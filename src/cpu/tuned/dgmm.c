@@ -10,7 +10,9 @@ INLINE vec times(vec u, vec v, bool is_complex, real sign) {
     vec signs;
     UNROLLED (lane, LANES)
         signs[lane] = lane % 2 ? sign : -sign;
-    return madd(u, PAIRS(v, 0, 0), PAIRS(u, 1, 0) * PAIRS(v, 1, 1) * signs);
+    const vec v_swapped = SHUFFLE(v, v, PARTNER, 1);
+    const vec v_real = SHUFFLE(v, v_swapped, ALTERNATE, 1), v_imaginary = SHUFFLE(v_swapped, v, ALTERNATE, 1);
+    return madd(u, v_real, SHUFFLE(u, u, PARTNER, 1) * v_imaginary * signs);
 }
 
 typedef struct {

@@ -28,6 +28,8 @@ INLINE void weigh_pixel(const fgi_involution_args *a, int64_t pixel, const pixel
     const real *kernels = (const real *)a->kernels + (adjoint ? 0 : pixel * a->groups * taps);
     real *to = (real *)(adjoint ? a->dx : a->y) + pixel * channels;
     for (int64_t c = 0, end = width; c < channels; c = end, end += width, kernels += taps) {
+        for (int64_t tap = 0; adjoint && count && tap < taps; tap += LINE) /* the newest kernel, a few pixels on */
+            prefetch(kernels, (links[count - 1].pixel + 2) * pitch + tap);
         for (; end - c >= 2 * (int64_t)LANES; c += 2 * (int64_t)LANES)
             weigh(from + c, channels, kernels, pitch, links, count, LANES, 2, bias ? bias + c : NULL, to + c);
         for (; c < end; c += LANES)
@@ -41,6 +43,12 @@ static void forward_pixel(const void *args, int64_t pixel, const pixel_link *lin
 
 static void dx_pixel(const void *args, int64_t pixel, const pixel_link *links, int64_t count) {
     weigh_pixel(args, pixel, links, count, true);
+}
+
+INLINE void add_products(vec sums[LANES], const real *dy, const real *const x[LANES], int64_t c, int64_t count) {
+    const vec factor = load_some(dy + c, count);
+    UNROLLED (i, LANES)
+        sums[i] = madd(factor, load_some(x[i] + c, count), sums[i]);
 }
 
 /* d_kernels[group, tap] = dy . x over the group's channels, for LANES links at a time. */
@@ -62,16 +70,17 @@ static void d_kernels_pixel(const void *args, int64_t pixel, const pixel_link *l
             vec sums[LANES];
             UNROLLED (i, LANES)
                 sums[i] = splat(0);
-            for (int64_t c = group * width, end = c + width; c < end; c += LANES) {
-                const vec factor = load_some(dy + c, end - c);
-                UNROLLED (i, LANES)
-                    sums[i] = madd(factor, load_some(x[i] + c, end - c), sums[i]);
-            }
+            const int64_t end = (group + 1) * width, whole_end = end - width % LANES;
+            for (int64_t c = end - width; c < whole_end; c += LANES)
+                add_products(sums, dy, x, c, LANES);
+            if (whole_end < end)
+                add_products(sums, dy, x, whole_end, end - whole_end);
             const vec dots = sum_each(sums);
             if (adjacent)
                 store_some(to + group * taps + first_tap, dots, some);
-            for (int64_t i = 0; !adjacent && i < some; i++)
-                to[group * taps + links[first + i].tap] = dots[i];
+            UNROLLED (i, LANES)
+                if (!adjacent)
+                    to[group * taps + links[first + lesser(i, some - 1)].tap] = dots[i];
         }
     }
 }

@@ -160,41 +160,44 @@ INLINE void store_bytes(uint8_t *to, mask lanes, int64_t count) {
         to[lane] = (uint8_t)lanes[lane];
 }
 
-/* SHUFFLE takes lanes from a and b, which are numbered in one run. Pair i of its result is lanes i * step + first
- * and i * step + second. */
 #define JOIN_NOW(a, b) a##b
 #define JOIN(a, b) JOIN_NOW(a, b)
-#define LANES_2(first, second, step) (first), (second)
-#define LANES_4(f, s, step) LANES_2(f, s, step), LANES_2((f) + (step), (s) + (step), step)
-#define LANES_8(f, s, step) LANES_4(f, s, step), LANES_4((f) + 2 * (step), (s) + 2 * (step), step)
-#define LANES_16(f, s, step) LANES_8(f, s, step), LANES_8((f) + 4 * (step), (s) + 4 * (step), step)
-#ifdef __clang__
-#define SHUFFLE(a, b, first, second, step) __builtin_shufflevector(a, b, JOIN(LANES_, LANES)(first, second, step))
-#else
-#define SHUFFLE(a, b, first, second, step) __builtin_shuffle(a, b, (mask){JOIN(LANES_, LANES)(first, second, step)})
-#endif
-#define ZIP(a, b, lane) SHUFFLE(a, b, lane, (lane) + LANES, 1)  /* interleaves them, from this lane of each */
-#define PAIRS(a, first, second) SHUFFLE(a, a, first, second, 2) /* rearranges each pair of lanes */
 
+/* Lane i of the result is lane(i, d) of a and b, which are numbered in one run. */
+#define LANES_2(lane, d, i) lane(i, d), lane((i) + 1, d)
+#define LANES_4(lane, d, i) LANES_2(lane, d, i), LANES_2(lane, d, (i) + 2)
+#define LANES_8(lane, d, i) LANES_4(lane, d, i), LANES_4(lane, d, (i) + 4)
+#define LANES_16(lane, d, i) LANES_8(lane, d, i), LANES_8(lane, d, (i) + 8)
+#ifdef __clang__
+#define SHUFFLE(a, b, lane, d) __builtin_shufflevector(a, b, JOIN(LANES_, LANES)(lane, (d) % LANES, 0))
+#else
+#define SHUFFLE(a, b, lane, d) __builtin_shuffle(a, b, (mask){JOIN(LANES_, LANES)(lane, (d) % LANES, 0)})
+#endif
+#define PARTNER(i, d) ((i) ^ (d))                       /* exchanges the lanes that are d apart */
+#define ALTERNATE(i, d) ((i) & (d) ? (i) + LANES : (i)) /* d lanes of a, then d of b, and so on */
+#define EACH_DISTANCE(ROUND) ROUND(8) ROUND(4) ROUND(2) ROUND(1)
+
+/* Each round exchanges the two d x d blocks that lie off the diagonal of each larger square. */
 INLINE void transpose(vec rows[LANES]) {
-#pragma GCC unroll 16
-    for (int round = 1; round < LANES; round *= 2) {
-        vec zipped[LANES];
-        UNROLLED (i, LANES / 2) {
-            zipped[2 * i] = ZIP(rows[i], rows[i + LANES / 2], 0);
-            zipped[2 * i + 1] = ZIP(rows[i], rows[i + LANES / 2], LANES / 2);
+#define TRANSPOSE_ROUND(d)                                                                                             \
+    UNROLLED (i, LANES)                                                                                                \
+        if ((d) < LANES && !(i & (d))) {                                                                               \
+            const vec upper = rows[i], lower = rows[(i + (d)) % LANES], both = SHUFFLE(lower, upper, ALTERNATE, d);    \
+            const vec moved = SHUFFLE(both, both, PARTNER, d);                                                         \
+            rows[i] = SHUFFLE(upper, moved, ALTERNATE, d);                                                             \
+            rows[(i + (d)) % LANES] = SHUFFLE(moved, lower, ALTERNATE, d);                                             \
         }
-        UNROLLED (i, LANES)
-            rows[i] = zipped[i];
-    }
+    EACH_DISTANCE(TRANSPOSE_ROUND)
 }
 
 /* Lane i of the result is the sum of the lanes of rows[i]. Spoils rows. */
 INLINE vec sum_each(vec rows[LANES]) {
-#pragma GCC unroll 16
-    for (int half = LANES / 2; half > 0; half /= 2)
-        UNROLLED (i, half)
-            rows[i] = ZIP(rows[i], rows[i + half], 0) + ZIP(rows[i], rows[i + half], LANES / 2);
+#define SUM_ROUND(d)                                                                                                   \
+    UNROLLED (i, (d) % LANES) {                                                                                        \
+        const vec both = SHUFFLE(rows[i + (d) % LANES], rows[i], ALTERNATE, d);                                        \
+        rows[i] = SHUFFLE(rows[i], rows[i + (d) % LANES], ALTERNATE, d) + SHUFFLE(both, both, PARTNER, d);             \
+    }
+    EACH_DISTANCE(SUM_ROUND)
     return rows[0];
 }
 
