@@ -5,7 +5,7 @@
 #include "conv.h"
 #include "stage.h"
 
-enum { TILE = 4, WIDEST = 1024, SUMMED_PIXELS = 32 };
+enum { TILE = 4, WIDEST = 1024, SUMMED_PIXELS = 32, STREAMED_BYTES = 32 << 20 };
 
 /* Adjacent taps that share their loads: where they read in the ring, and where the first lies in the weight. */
 typedef struct {
@@ -22,6 +22,7 @@ typedef struct {
     const tap_group *groups;
     slice channels;
     source x;
+    bool streamed; /* the result is too large for the caches, and nothing here reads it again */
 } sweep;
 
 /* What a kernel knows as it is compiled: the taps in a group, their stride, and the direction. */
@@ -38,7 +39,7 @@ INLINE void convolve_tile(const sweep *s, form f, int pixels, const real *from, 
     real *d_weight = s->d_weight + c * s->taps;
     vec sums[TILE], inputs[TILE];
     UNROLLED (p, pixels) {
-        if (result)
+        if (result && !s->streamed)
             prefetch(result + p * s->x.channels + c, s->lead);
         if (x)
             prefetch(x + p * s->x.channels + c, s->lead);
@@ -77,7 +78,9 @@ INLINE void convolve_tile(const sweep *s, form f, int pixels, const real *from, 
                 store(d_weight + first + k * LANES, gradients[k]);
     }
     UNROLLED (p, pixels)
-        if (!f.backward || result)
+        if (s->streamed)
+            stream(result + p * s->x.channels + c, sums[p]);
+        else if (!f.backward || result)
             store_some(result + p * s->x.channels + c, sums[p], count);
 }
 
@@ -201,6 +204,9 @@ static void depthwise_task(const void *data, fgi_task task) {
                .lead = round_up(divide_up(LEAD, at.channels.count), TILE) * a->groups,
                .channels = at.channels,
                .x = conv->x};
+    s.streamed = s.result && (uintptr_t)s.result % (LINE * sizeof(real)) == 0 && a->groups % LINE == 0 &&
+                 !(conv->backward ? a->norm.mean : a->moments.mean) &&
+                 a->window.batch * job->h.out * job->w.out * a->groups >= STREAMED_BYTES / (int64_t)sizeof(real);
     clear(space.ring, space.size);
     if (a->weight)
         move_weight(job, at.channels, space.weight, a->weight, NULL);
@@ -217,6 +223,7 @@ static void depthwise_task(const void *data, fgi_task task) {
             through_norm(&conv->sums, &at, &conv->x, s.result, summed, waiting);
         summed += waiting;
     }
+    end_streaming();
     if (conv->backward && a->d_weight)
         move_weight(job, at.channels, space.d_weight, NULL, d_weight_of(conv, at.range));
 }

@@ -99,6 +99,21 @@ INLINE void store_some(real *to, vec value, int64_t count) {
 #endif
 }
 
+/* An aligned store that goes past the caches, and so need not read its line first. end_streaming must follow. */
+INLINE void stream(real *to, vec value) {
+#ifdef X86
+    X86(stream)(to, value);
+#else
+    store(to, value);
+#endif
+}
+
+INLINE void end_streaming(void) {
+#ifdef X86
+    _mm_sfence();
+#endif
+}
+
 /* Stops the compiler from loading a value again for each use, which it takes to be free. */
 INLINE vec in_register(vec value) {
 #ifdef X86
