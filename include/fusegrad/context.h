@@ -22,7 +22,7 @@ typedef struct {
     int threads;        /* default: OMP_NUM_THREADS, else the lesser of CPU affinity and cgroup quota */
     uint64_t seed;
     fg_precision precision;
-    /* Called once for each error. The default prints the message on stderr. */
+    /* Called once for each error, which it cannot clear. The default prints the message on stderr. */
     void (*on_error)(fg_status status, const char *message, void *user);
     void *user;
     size_t memory_limit; /* the most bytes that tensors may take from the device; default: no limit */

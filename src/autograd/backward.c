@@ -19,12 +19,18 @@ static void gather_backward(fg_node *node, const fg_tensor grad[], fg_tensor gra
     grad_in[0] = grad_in[1] = grad[0];
 }
 
+/* Only a recorded pass leaves gradients on the tape, whatever its seed, its hooks and its rules hand in. */
+static fgi_tensor *hold(fg_tensor gradient) {
+    fgi_tensor *x = fgi_peek(gradient);
+    return x && x->node && !x->context->tape.recording ? fgi_view(x) : fgi_retain(x);
+}
+
 void fgi_gather(fg_context *fg, fgi_output *output, fg_tensor gradient) {
     static const fg_op add =
         FG_OP(.name = "gather", .forward = gather_forward, .backward = gather_backward, .differentiable = true);
     if (output->gathered)
         gradient = fg_apply(&add, 2, (fg_tensor[]){fgi_handle(fg, output->gathered), gradient}, NULL);
-    output->gathered = fgi_retain(fgi_peek(gradient));
+    output->gathered = hold(gradient);
 }
 
 /* ---- Collect and prune ---- */
@@ -120,7 +126,7 @@ static fg_tensor take_gradient(fg_context *fg, fgi_output *output) {
     if (fgi_given(replaced) && fgi_check_gradient(fg, "hook", "the gradient", replaced, output->dtype, &output->shape))
         gradient = replaced;
     if (output->wanted)
-        output->gathered = fgi_retain(fgi_peek(gradient));
+        output->gathered = hold(gradient);
     return gradient;
 }
 

@@ -23,50 +23,59 @@ static fg_tensor begin(fgi_pass *p, fg_tensor output, const fg_gradient_options 
     return fg_full(p->fg, y->dtype, y->shape, 1);
 }
 
+#define FOR_EACH_OUTPUT(p, node, output)                                                                               \
+    for (fg_node *node = (p)->nodes; node; node = node->next)                                                          \
+        for (fgi_output *output = node->outputs; output < node->outputs + node->op.outputs; output++)
+
 static void end(fgi_pass *p) {
-    for (fg_node *node = p->nodes; node; node = node->next) {
+    FOR_EACH_OUTPUT (p, node, output) {
+        fgi_release(output->gathered);
+        output->gathered = NULL;
+        output->wanted = false;
         node->pass = NULL;
-        for (fgi_output *output = node->outputs; output < node->outputs + node->op.outputs; output++) {
-            fgi_release(output->gathered);
-            output->gathered = NULL;
-            output->wanted = false;
-        }
     }
     fgi_release(p->output);
 }
 
+/* Rules hand gradients on as they are, or as views, but the caller must be able to write to each. */
+static fg_tensor unshared(fgi_tensor *x) {
+    if (x->node)
+        return fgi_handle(x->context, fgi_retain(x));
+    const bool shared = x->references > 1 || x->storage->references > 1 || fgi_is_broadcast(x);
+    return fgi_as_result(fgi_handle(x->context, shared ? fgi_clone(x, x->dtype, fgi_memory_order(x)) : fgi_retain(x)));
+}
+
+/* ---- Into the leaves ---- */
+
+static fgi_tensor *in_type(const fgi_tensor *x, fg_dtype dtype) {
+    return !x || x->dtype == dtype ? fgi_view(x) : fgi_clone(x, dtype, fgi_memory_order(x));
+}
+
 /* x * scale (FGI_MUL) or x / scale (FGI_DIV), by the loss scale that keeps f16 gradients from underflowing. */
-static fgi_tensor *rescale(fg_context *fg, fgi_binary_op op, const fgi_tensor *x) {
+static fg_tensor rescale(fg_context *fg, fgi_binary_op op, const fgi_tensor *x) {
     fgi_tensor scale = *fg->loss_scale;
     scale.shape = FG_SCALAR;
-    const fgi_order order = fgi_memory_order(x);
-    fgi_tensor *single = x->dtype == FG_F32 ? fgi_view(x) : fgi_clone(x, FG_F32, order);
-    fgi_tensor *scaled = fgi_combine(op, single, &scale, &x->shape);
-    fgi_tensor *result = x->dtype == FG_F32 ? fgi_view(scaled) : fgi_clone(scaled, x->dtype, order);
-    fgi_release(single);
+    const fg_dtype wide = x->dtype == FG_F64 ? FG_F64 : FG_F32;
+    fgi_tensor *a = in_type(x, wide), *b = in_type(&scale, wide), *scaled = fgi_combine(op, a, b, &x->shape);
+    const fg_tensor result = fgi_handle(fg, in_type(scaled, x->dtype));
+    fgi_release(a);
+    fgi_release(b);
     fgi_release(scaled);
     return result;
 }
 
-/* Turns what an output has gathered into its next fg_grad: unscaled, added to the last, and in storage of its own. */
+/* Turns what an output has gathered into its next fg_grad: unscaled, and added to the last. */
 static void accumulate(fg_context *fg, fgi_output *output, bool scaled) {
     const fg_scope scope = fg_scope_begin(fg);
-    fg_tensor gradient = fgi_handle(fg, output->gathered);
-    const fgi_tensor *x = fgi_peek(gradient);
+    fgi_tensor *x = output->gathered;
     output->gathered = fgi_retain(output->grad);
-    if (x && scaled)
-        gradient = fgi_handle(fg, rescale(fg, FGI_DIV, x));
-    else if (x && !output->grad && !x->node && (x->references > 1 || x->storage->references > 1 || fgi_is_broadcast(x)))
-        gradient = fgi_handle(fg, fgi_clone(x, x->dtype, fgi_memory_order(x)));
-    fgi_gather(fg, output, gradient);
-    if (output->gathered && !output->gathered->node)
-        output->gathered->reshaped = false;
+    fgi_gather(fg, output,
+               scaled         ? rescale(fg, FGI_DIV, x)
+               : output->grad ? fgi_handle(fg, fgi_retain(x))
+                              : unshared(x));
+    fgi_release(x);
     fg_scope_end(scope);
 }
-
-#define FOR_EACH_OUTPUT(p, node, output)                                                                               \
-    for (fg_node *node = (p)->nodes; node; node = node->next)                                                          \
-        for (fgi_output *output = node->outputs; output < node->outputs + node->op.outputs; output++)
 
 static void backward_into_leaves(fgi_pass *p, fg_tensor seed, bool is_loss) {
     fg_context *fg = p->fg;
@@ -76,7 +85,7 @@ static void backward_into_leaves(fgi_pass *p, fg_tensor seed, bool is_loss) {
         fgi_kernel_end(fg);
     }
     if (scaled)
-        seed = fgi_handle(fg, rescale(fg, FGI_MUL, fgi_peek(seed)));
+        seed = rescale(fg, FGI_MUL, fgi_peek(seed));
     p->nodes = fgi_collect(p->output->node, p, p->call);
     FOR_EACH_OUTPUT (p, node, output)
         output->wanted = output->keeps_grad && !node->frozen;
@@ -114,10 +123,12 @@ fg_status fg_backward_with(fg_tensor output, const fg_gradient_options *options)
     return backward("fg_backward_with", output, options, false);
 }
 
+/* ---- To the caller ---- */
+
 /* Where an input of fg_gradients gathers its gradient; NULL if the output does not depend on it. */
 static fgi_output *place_in(const fgi_pass *p, fg_tensor input) {
     const fgi_tensor *x = fgi_peek(input);
-    return x->node->pass == p ? &x->node->outputs[x->output] : NULL;
+    return x && x->node->pass == p ? &x->node->outputs[x->output] : NULL;
 }
 
 fg_status fg_gradients(fg_tensor output, size_t count, const fg_tensor inputs[], fg_tensor grads[],
@@ -139,8 +150,8 @@ fg_status fg_gradients(fg_tensor output, size_t count, const fg_tensor inputs[],
     fg_scope_end(scope);
     for (size_t i = 0; i < count; i++) {
         const fgi_output *place = fg_error(p.fg) == FG_OK ? place_in(&p, inputs[i]) : NULL;
-        grads[i] = place ? fgi_handle(p.fg, fgi_retain(place->gathered))
-                         : fg_full(p.fg, fg_dtype_of(inputs[i]), fg_shape_of(inputs[i]), 0);
+        grads[i] = place && place->gathered ? unshared(place->gathered)
+                                            : fg_full(p.fg, fg_dtype_of(inputs[i]), fg_shape_of(inputs[i]), 0);
     }
     end(&p);
     fg_set_recording(p.fg, recording);

@@ -14,6 +14,8 @@ fg_tensor fg_require_grad(fg_tensor leaf) {
                        "fg_require_grad: this is the result of %s, not a leaf; use fg_detach or fg_retain_grad",
                        x->node->op.name);
     if (x->node) {
+        if (x->node->frozen)
+            fgi_retire_graphs(fg);
         x->node->frozen = false;
         return leaf;
     }
@@ -93,6 +95,9 @@ fg_tensor fg_set_hook(fg_tensor x, fg_gradient_hook hook, void *user) {
     fgi_output *output = output_of("fg_set_hook", x);
     if (!output)
         return fgi_failed(x.context);
+    const bool changes = output->hook != hook || output->hook_user != user;
+    if (changes && fgi_is_leaf(fgi_peek(x)->node) && !x.context->in_step) /* a replayed step must run it too */
+        fgi_retire_graphs(x.context);
     output->hook = hook;
     output->hook_user = user;
     return x;

@@ -169,7 +169,7 @@ static void run_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], co
 
 fg_context *fgi_context_of(size_t count, const fg_tensor in[]) {
     for (size_t i = 0; in && i < count; i++)
-        if (fgi_given(in[i]))
+        if (in[i].context)
             return in[i].context;
     return NULL;
 }

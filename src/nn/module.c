@@ -45,7 +45,6 @@ static void leave_parent(fg_module *child) {
         parent->children[i] = parent->children[i + 1];
     child->parent = NULL;
     fgi_own(child->context, &child->owned, destroy, child);
-    fgi_retire_graphs(child->context);
 }
 
 void fg_module_free(fg_module *module) {
@@ -54,6 +53,7 @@ void fg_module_free(fg_module *module) {
     if (module->parent)
         leave_parent(module);
     fgi_disown(module->context, &module->owned);
+    fgi_retire_graphs(module->context);
     while (module->child_count > 0)
         fg_module_free(module->children[module->child_count - 1]);
     for (uint32_t i = 0; i < module->member_count; i++) {
@@ -150,18 +150,20 @@ fg_module *fg_nn_replace(fg_module *child, fg_module *replacement) {
         return NULL;
     }
     fg_module *parent = child->parent;
+    if (!may_adopt(parent, replacement))
+        return NULL;
     const uint32_t position = position_of(child);
-    leave_parent(child);
-    fg_module *winner = fgi_adopt(parent, child->name, replacement) ? replacement : child;
-    if (winner == child) { /* put it back */
+    leave_parent(child); /* so that its names are free */
+    const bool replaced = fgi_adopt(parent, child->name, replacement);
+    if (!replaced) { /* put it back */
         fgi_disown(child->context, &child->owned);
         child->parent = parent;
         parent->child_count++;
     }
     for (uint32_t i = parent->child_count - 1; i > position; i--)
         parent->children[i] = parent->children[i - 1];
-    parent->children[position] = winner;
-    if (winner == child)
+    parent->children[position] = replaced ? replacement : child;
+    if (!replaced)
         return NULL;
     fg_set_training(replacement, child->training);
     fg_module_free(child);
@@ -188,10 +190,13 @@ fg_tensor fg_nn_register(fg_module *module, const char *name, fg_tensor x, fg_te
         fg_set_name(x, name);
     if (role == FG_PARAMETER && fg_is_tensor(fg_require_grad(x)))
         tensor->node->frozen = module->frozen;
+    const fg_tensor kept = fg_keep(x);
     char *copy = fg->status == FG_OK ? fgi_strdup(fg, name) : NULL;
-    if (!copy)
+    if (!copy) {
+        fg_release(kept);
         return fgi_failed(fg);
-    module->members[module->member_count++] = (fgi_member){copy, fg_keep(x), role};
+    }
+    module->members[module->member_count++] = (fgi_member){copy, kept, role};
     return x;
 }
 

@@ -53,8 +53,8 @@ fgi_member *fgi_find_member(fg_module *module, const char *path) {
 }
 
 fg_tensor fg_module_tensor(fg_module *module, const char *path) {
-    if (!module)
-        return fgi_failed(NULL);
+    if (!module) /* there is no context to tell, but the next op must not take the result for FG_NONE */
+        return (fg_tensor){NULL, 1};
     const fgi_member *member = fgi_find_member(module, path);
     if (!member)
         return fg_fail(module->context, FG_INVALID, "fg_module_tensor: this %s has no tensor \"%s\"", module->kind,

@@ -243,5 +243,5 @@ fg_tensor fg_linear(fg_tensor x, fg_tensor weight, fg_tensor bias) {
     const fg_tensor y =
         convolve(&(request){"linear", false, pixels, fg_reshape(weight, FG_SHAPE(out, in, 1, 1)), bias, NULL, NULL}).z;
     shape.dims[shape.rank - 1] = out;
-    return fg_scope_return(scope, fg_reshape(y, shape));
+    return fg_scope_return(scope, fgi_as_result(fg_reshape(y, shape)));
 }

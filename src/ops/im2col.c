@@ -56,7 +56,7 @@ static fg_tensor unfold_any(fg_tensor x, const fgi_window *window, bool adjoint)
     fg_shape single = {.rank = full.rank - 1};
     for (int axis = 0; axis < single.rank; axis++)
         single.dims[axis] = full.dims[axis + 1];
-    return fg_scope_return(scope, fg_reshape(y, single));
+    return fg_scope_return(scope, fgi_as_result(fg_reshape(y, single)));
 }
 
 fg_tensor fg_im2col(fg_tensor x, const fg_window_options *given) {

@@ -100,5 +100,5 @@ fg_tensor fg_matmul(fg_tensor a, fg_tensor b) {
         stack.dims[stack.rank++] = m;
     if (right.rank > 1)
         stack.dims[stack.rank++] = n;
-    return fg_scope_return(scope, fg_reshape(c, stack));
+    return fg_scope_return(scope, fgi_as_result(fg_reshape(c, stack)));
 }

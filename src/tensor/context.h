@@ -65,7 +65,7 @@ struct fg_context {
     char layer[FGI_LAYER_PATH]; /* the path of the module that is running, for messages */
 };
 
-/* Zeroed host memory for the engine's small objects, which are recycled so that a steady step never calls malloc. */
+/* Zeroed host memory for the engine's small objects, which are recycled so that a step seldom calls malloc. */
 void *fgi_object_new(fg_context *fg, size_t bytes);
 void fgi_object_free(fg_context *fg, void *object, size_t bytes);
 

@@ -42,11 +42,12 @@ fg_tensor fg_fail(fg_context *fg, fg_status status, const char *format, ...) {
             message[i] = '?';
     free(fg->message);
     fg->message = message;
-    fg->status = status == FG_OK ? FG_INVALID : status;
+    fg->status = status = status == FG_OK ? FG_INVALID : status;
     if (fg->on_error)
         fg->on_error(fg->status, fg_error_message(fg), fg->user);
     else
         fprintf(stderr, "fusegrad: %s\n", fg_error_message(fg));
+    fg->status = status; /* on_error cannot clear it: the call that failed is still running, and relies on it */
     return (fg_tensor){fg, 0};
 }
 

@@ -82,9 +82,10 @@ fgi_tensor *fgi_take(fg_tensor x) {
 fgi_tensor *fgi_argument(fg_context *fg, const char *call, const char *name, fg_tensor x) {
     fgi_tensor *tensor = x.context == fg ? fgi_peek(x) : NULL;
     if (!tensor) {
-        const char *problem = !fgi_given(x)     ? "FG_NONE, but is not optional"
+        const char *problem = !fgi_given(x) ? "FG_NONE, but is not optional"
+                              : !x.context || !x.id
+                                  ? "an empty handle, from a call that failed or had nothing to return"
                               : x.context != fg ? "of another context"
-                              : x.id == 0       ? "an empty handle, from a call that failed or had nothing to return"
                                                 : "a stale handle: it was released, or its scope has ended";
         fg_fail(fg, FG_INVALID, "%s: %s is %s", call, name, problem);
     }

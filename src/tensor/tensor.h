@@ -41,7 +41,14 @@ fgi_tensor *fgi_tensor_in_slot(const fg_context *fg, uint32_t index); /* NULL if
 void fgi_close_handles(fg_context *fg);
 
 static inline bool fgi_given(fg_tensor x) { /* not FG_NONE */
-    return x.context != NULL;
+    return x.context || x.id;
+}
+
+/* Lets the caller write to a reshape of a tensor that no one else has. */
+static inline fg_tensor fgi_as_result(fg_tensor x) {
+    if (fgi_peek(x))
+        fgi_peek(x)->reshaped = false;
+    return x;
 }
 
 static inline fg_tensor fgi_failed(fg_context *fg) {

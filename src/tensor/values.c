@@ -186,7 +186,7 @@ static bool check_writable(const char *call, const fgi_tensor *x) {
 }
 
 fg_status fg_assign(fg_tensor target, fg_tensor source) {
-    fg_context *fg = fgi_given(target) ? target.context : source.context;
+    fg_context *fg = target.context ? target.context : source.context;
     fgi_tensor *to = fgi_argument(fg, "fg_assign", "target", target);
     fgi_tensor *from = fgi_argument(fg, "fg_assign", "source", source);
     if (!to || !from || !check_writable("fg_assign", to))

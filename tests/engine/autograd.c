@@ -121,6 +121,36 @@ DeviceTest(autograd, each_leaf_s_gradient_has_storage_of_its_own) {
     fg_assign(fg_grad(a), f64(fg, FG_SCALAR, 0));
     expect_values(fg_grad(b), 7);
     expect_values(seed, 7);
+    fg_tensor grads[2];
+    fg_gradients(fg_add(a, b), 2, (fg_tensor[]){a, b}, grads, FG_GRADIENT(.seed = seed));
+    fg_assign(grads[0], f64(fg, FG_SCALAR, 0));
+    expect_values(grads[1], 7);
+    expect_values(seed, 7);
+    const fg_tensor x = fg_require_grad(f32(fg, FG_SHAPE(2), 1, 2));
+    fg_gradients(fg_sum(x), 1, &x, grads, NULL); /* whose rule gives a broadcast of a reshape */
+    fg_assign(grads[0], x);
+    expect_values(grads[0], 1, 2);
+}
+
+static fg_tensor replace_gradient(fg_tensor gradient, void *by) {
+    (void)gradient;
+    return *(const fg_tensor *)by;
+}
+
+DeviceTest(autograd, a_recorded_seed_or_hook_result_leaves_no_gradient_on_the_tape) {
+    const fg_scope scope = fg_scope_begin(fg);
+    const fg_tensor x = leaf(fg, 2);
+    fg_tensor y = fg_add_scalar(x, 1), slope;
+    fg_gradients(y, 1, &x, &slope, FG_GRADIENT(.seed = y, .keep_graph = true));
+    fg_backward_with(y, FG_GRADIENT(.seed = y));
+    cr_expect(!fg_requires_grad(slope) && !fg_requires_grad(fg_grad(x)));
+    fg_zero_grad(x);
+    fg_backward(fg_set_hook(x, replace_gradient, &y));
+    cr_expect(!fg_requires_grad(fg_grad(x)));
+    fg_assign(fg_grad(x), x);
+    expect_values(y, 3);
+    fg_scope_end(scope);
+    cr_expect_eq(fg_memory(fg, FG_BYTES_LIVE), 0);
 }
 
 DeviceTest(autograd, fg_gradients_runs_only_what_it_must_and_keeps_nothing) {
@@ -169,6 +199,8 @@ DeviceTest(autograd, a_node_with_two_outputs_saves_its_own_without_a_cycle) {
     fg_gradients(out[0], 1, &x, &slope, FG_GRADIENT(.differentiable = true));
     fg_gradients(slope, 1, &x, &slope, FG_GRADIENT(.keep_graph = true));
     expect_values(slope, exp(1));
+    fg_gradients(out[0], 1, &out[1], &slope, NULL);
+    expect_values(slope, 0);
     fg_scope_end(scope);
     cr_expect_eq(fg_memory(fg, FG_BYTES_LIVE), before);
     fg_apply(&op, 1, &x, NULL);

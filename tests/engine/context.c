@@ -34,6 +34,18 @@ Test(context, each_error_is_announced_once_and_close_returns_the_last) {
     cr_expect_eq(fg_close(fg), FG_INVALID);
 }
 
+static void clear_at_once(fg_status status, const char *message, void *fg) {
+    (void)status, (void)message;
+    fg_clear_error(*(fg_context **)fg);
+}
+
+Test(context, on_error_cannot_clear_the_error_of_a_call_that_is_still_running) {
+    fg_context *fg = fg_open(FG_CONTEXT(.device = "cpu", .on_error = clear_at_once, .user = &fg));
+    const fg_tensor x = counting(fg, FG_F32, FG_SHAPE(1, 8, 3, 3), 0);
+    cr_expect(!fg_is_tensor(fg_conv2d(x, counting(fg, FG_F32, FG_SHAPE(2, 1, 3, 3), 0), FG_NONE, NULL)));
+    cr_expect_eq(fg_close(fg), FG_INVALID);
+}
+
 Test(context, one_without_its_device_has_an_error_that_cannot_be_cleared) {
     const char *const devices[] = {"tpu", "cuda:", "cuda:-1", "cuda:999"};
     for (size_t i = 0; i < COUNT(devices); i++) {
@@ -149,6 +161,12 @@ DeviceTest(context, assignment_goes_through_views_but_not_reshapes) {
     expect_error(fg, FG_INVALID, "broadcast");
     fg_assign(x, counting(fg, FG_F32, FG_SHAPE(4), 0));
     expect_error(fg, FG_INVALID, "[2,2]", "[4]");
+    const fg_tensor stack = counting(fg, FG_F32, FG_SHAPE(1, 2, 2), 1); /* these ops end in a reshape of their own */
+    const fg_tensor results[] = {fg_matmul(stack, x), fg_linear(stack, x, FG_NONE),
+                                 fg_im2col(stack, FG_WINDOW(.kernel = 1))};
+    for (size_t i = 0; i < COUNT(results); i++)
+        cr_expect_eq(fg_assign(results[i], fg_neg(results[i])), FG_OK);
+    expect_values(stack, 1, 2, 3, 4);
     expect_values(x, 1, 8, 2, 9);
 }
 

@@ -55,6 +55,9 @@ DeviceTest(module, names_are_pytorch_s) {
     cr_expect_eq(fg_parameter_count(net), 6);
     fg_module_tensor(net, "first.bias");
     expect_error(fg, FG_INVALID, "first.bias");
+    const fg_tensor weight = fg_module_tensor(net, "first.weight");
+    fg_linear(weight, weight, fg_module_tensor(fg_module_find(net, "firs"), "bias"));
+    expect_error(fg, FG_INVALID, "bias", "empty handle");
 
     fg_module *spare = fg_nn_relu(fg);
     cr_expect_null(fg_nn_append(net, "first", spare));
@@ -72,6 +75,12 @@ DeviceTest(module, names_are_pytorch_s) {
 
     cr_expect_null(fg_nn_replace(fg_module_find(net, "first"), second));
     expect_error(fg, FG_INVALID, "already has a parent");
+    cr_expect_null(fg_nn_replace(second, second));
+    expect_error(fg, FG_INVALID, "already has a parent");
+    fg_module *clashing = fg_nn_sequential(fg);
+    fg_nn_append(clashing, "1", spare);
+    cr_expect_null(fg_nn_replace(flat, clashing));
+    expect_error(fg, FG_INVALID, "already has", "\"1\"");
     fg_nn_replace(fg_module_find(net, "first"), fg_nn_linear(fg, 2, 2, FG_WITH_BIAS));
     expect_paths(net, "first.weight first.bias 1.gate 1.seen* 1.cache? ");
     fg_module_free(flat);

@@ -228,6 +228,21 @@ DeviceTest(training, the_learning_rate_changes_between_replays) {
     expect_values(s.x, -26.42);
 }
 
+static fg_tensor times_ten(fg_tensor gradient, void *user) {
+    (void)user;
+    return fg_scale(gradient, 10);
+}
+
+DeviceTest(training, a_hook_that_is_set_between_replays_takes_effect) {
+    slope s = new_slope(fg, 1, NULL);
+    fg_step *step = fg_step_new(fg, descend, &s);
+    for (int i = 0; i < 6; i++) {
+        fg_set_hook(s.x, i < 3 ? NULL : times_ten, NULL);
+        fg_step_run(step, 0, NULL);
+    }
+    expect_values(s.x, -33);
+}
+
 DeviceTest(training, reading_a_value_inside_a_step_is_an_error_that_it_recovers_from) {
     slope s = new_slope(fg, 1, NULL);
     fg_step *step = fg_step_new(fg, descend, &s);
@@ -276,6 +291,9 @@ DeviceTest(training, loss_scaling_saves_small_gradients_and_skips_overflows) {
         fg_optimizer_step(sgd);
         expect_values(weight, after[i]);
     }
+    const fg_tensor wide = fg_require_grad(f64(half, FG_SCALAR, 1));
+    fg_backward(fg_scale(wide, 0.1));
+    expect_values(fg_grad(wide), 0.1);
     close_context(half);
 }
 
