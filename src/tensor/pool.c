@@ -98,12 +98,21 @@ static fgi_block *grow(fg_context *fg, bool small, size_t bytes) {
     return new_segment(fg, small, bytes);
 }
 
+static fgi_block *find_room(fg_context *fg, bool small, size_t bytes) {
+    fgi_block *block = fg->pool.off ? NULL : best_fit(fg, small, bytes);
+    return block ? block : grow(fg, small, bytes);
+}
+
 fgi_block *fgi_pool_take(fg_context *fg, size_t wanted) {
     fgi_pool *pool = &fg->pool;
     const size_t bytes = round_up(wanted ? wanted : 1, pool->off ? 1 : fg->device.alignment);
     const bool small = bytes <= SMALL_BYTES;
-    fgi_block *block = pool->off ? NULL : best_fit(fg, small, bytes);
-    if (!block && !(block = grow(fg, small, bytes))) {
+    fgi_block *block = find_room(fg, small, bytes);
+    if (!block && fgi_pool_unreserve(fg, NULL)) { /* graphs only save time, and can be captured again */
+        fgi_retire_graphs(fg);
+        block = find_room(fg, small, bytes);
+    }
+    if (!block) {
         fg_fail(fg, FG_NO_MEMORY, "out of memory on %s: cannot get %zu bytes, with %zu in use%s", fg->device.name,
                 wanted, pool->live, pool->limit == SIZE_MAX ? "" : " under a memory_limit");
         return NULL;
@@ -165,29 +174,37 @@ void fgi_pool_give(fg_context *fg, fgi_block *block) {
     add_to_bin(&fg->pool, block);
 }
 
-void fgi_pool_unreserve(fg_context *fg, const void *graph) {
+static bool is_reserved_for(const fg_context *fg, const fgi_block *block, const void *graph) {
+    return graph ? block->graph == graph : block->graph && block->graph != fg->capture;
+}
+
+bool fgi_pool_unreserve(fg_context *fg, const void *graph) {
+    bool any = false;
     for (fgi_block *block = fg->pool.survivors; block; block = block->next)
-        if (block->graph == graph) {
+        if (is_reserved_for(fg, block, graph)) {
             remove_from(&fg->pool.survivors, block);
             block->graph = NULL;
+            any = true;
         }
     fgi_block *reserved = NULL; /* taken again, so that giving them back joins them to their neighbours */
     for (int bin = 0; bin < 2 * FGI_BINS; bin++)
         for (fgi_block *block = fg->pool.bins[bin / FGI_BINS][bin % FGI_BINS], *next; block; block = next) {
             next = block->next;
-            if (block->graph == graph) {
+            if (is_reserved_for(fg, block, graph)) {
                 remove_from_bin(&fg->pool, block);
                 fg->pool.live += block->bytes;
                 block->used = true;
                 block->graph = NULL;
                 block->next = reserved;
                 reserved = block;
+                any = true;
             }
         }
     for (fgi_block *next; reserved; reserved = next) {
         next = reserved->next;
         fgi_pool_give(fg, reserved);
     }
+    return any;
 }
 
 void *fgi_scratch(fgi_device *device, size_t bytes) {

@@ -32,7 +32,7 @@ void fgi_pool_close(fg_context *fg);
 fgi_block *fgi_pool_take(fg_context *fg, size_t bytes); /* NULL, with the error set, if there is no room */
 void fgi_pool_give(fg_context *fg, fgi_block *block);
 void fgi_pool_return_scratch(fg_context *fg);
-/* Opens the blocks of a graph to everyone again. */
-void fgi_pool_unreserve(fg_context *fg, const void *graph);
+/* Opens the blocks of a graph, or with NULL of every finished one, to everyone again. True if there were any. */
+bool fgi_pool_unreserve(fg_context *fg, const void *graph);
 
 #endif

@@ -277,6 +277,22 @@ DeviceTest(training, a_graph_s_memory_is_not_handed_to_others) {
     }
 }
 
+static fg_tensor mean_of_16_mib(const fg_tensor in[], void *user) {
+    (void)user;
+    const int64_t columns = fg_numel(in[0]);
+    return fg_mean(fg_neg(fg_broadcast_to(in[0], FG_SHAPE((2 << 20) / columns, columns))));
+}
+
+DeviceTest(training, graphs_give_their_memory_up_before_it_runs_out) {
+    fg_context *tight = open_beside(fg, FG_CONTEXT(.memory_limit = 44 << 20));
+    fg_step *step = fg_step_new(tight, mean_of_16_mib, NULL);
+    for (int i = 0; i < 12; i++) { /* each run needs 32 MiB, with the dense copy of its broadcast */
+        const fg_tensor x = fg_full(tight, FG_F64, FG_SHAPE(1 + i / 4 % 2), i);
+        cr_expect_eq(fg_item(fg_step_run(step, 1, &x)), -i);
+    }
+    close_context(tight);
+}
+
 DeviceTest(training, loss_scaling_saves_small_gradients_and_skips_overflows) {
     fg_context *half = open_beside(fg, FG_CONTEXT(.precision = FG_MIXED_F16));
     const fg_tensor weight = fg_require_grad(f32(half, FG_SHAPE(1, 1), 1)), x = f32(half, FG_SHAPE(1, 1), 1);
