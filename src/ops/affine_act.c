@@ -184,12 +184,18 @@ fg_tensor fg_batch_norm(fg_tensor x, fg_tensor running_mean, fg_tensor running_v
         return fg_fail(fg, FG_INVALID, "batch_norm: training needs more than one value a channel, and x %s has one",
                        FGI_TEXT_OF(x));
     const fg_scope scope = fg_scope_begin(fg);
-    const fg_running_options *running =
-        FG_RUNNING(.mean = running_mean, .variance = running_variance, .momentum = options.momentum);
-    const bool tracks = fgi_given(running_mean) || fgi_given(running_variance);
-    const fg_measured z =
-        training ? fg_moments(x, tracks ? running : NULL) : (fg_measured){x, running_mean, running_variance};
-    const fg_norm_options *norm =
-        FG_NORM(.mean = z.mean, .variance = z.variance, .weight = weight, .bias = bias, .epsilon = options.epsilon);
-    return fg_scope_return(scope, fg_affine_act(z.z, norm, FG_NONE));
+    fg_norm_options norm = FG_INIT(fg_norm_options, .mean = running_mean, .variance = running_variance,
+                                   .weight = weight, .bias = bias, .epsilon = options.epsilon);
+    if (training) {
+        const fg_running_options *running =
+            FG_RUNNING(.mean = running_mean, .variance = running_variance, .momentum = options.momentum);
+        const bool tracks = fgi_given(running_mean) || fgi_given(running_variance);
+        if (tracks) /* a wrong argument must be found before the statistics move */
+            fgi_read_norm("batch_norm", &norm, (fg_tensor[FGI_NORM_INPUTS]){x}, &(fgi_norm_attrs){0});
+        const fg_measured z = fg_moments(x, tracks ? running : NULL);
+        x = z.z;
+        norm.mean = z.mean;
+        norm.variance = z.variance;
+    }
+    return fg_scope_return(scope, fg_affine_act(x, &norm, FG_NONE));
 }

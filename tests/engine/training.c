@@ -153,6 +153,13 @@ DeviceTest(training, a_failed_step_changes_no_parameter_and_no_optimizer_state) 
     }
 }
 
+DeviceTest(training, a_batch_norm_with_a_wrong_weight_moves_no_statistics) {
+    const fg_tensor mean = f32(fg, FG_SHAPE(1), 0), variance = f32(fg, FG_SHAPE(1), 1);
+    fg_batch_norm(f32(fg, FG_SHAPE(2, 1), 3, 4), mean, variance, f32(fg, FG_SHAPE(2), 1, 1), FG_NONE, true, NULL);
+    expect_error(fg, FG_INVALID, "batch_norm", "weight", "[2]");
+    expect_values(mean, 0);
+}
+
 DeviceTest(training, a_step_that_runs_out_of_memory_changes_nothing) {
     fg_context *tight = open_beside(fg, FG_CONTEXT(.memory_limit = 160 << 20));
     learner l = new_learner(tight, false);
