@@ -10,7 +10,7 @@ typedef struct {
 } conversion;
 
 static fgi_copy_args cast(fg_dtype to_type, void *to, fg_dtype from_type, const void *from, int64_t count) {
-    return (fgi_copy_args){{1, count, {count}, {{1}, {1}}}, to_type, from_type, to, from};
+    return (fgi_copy_args){{1, count, {count}, {{1}, {1}}}, to_type, from_type, to, from, false};
 }
 
 static void *twin(conversion *c, const void *array, int64_t count) {

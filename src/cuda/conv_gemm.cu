@@ -127,7 +127,7 @@ class GemmConv {
     void transpose(void *to, const void *from, int64_t m, int64_t n) const {
         const int64_t run = group_in;
         const fgi_walk walk = {3, n * m * run, {n, m, run}, {{m * run, run, 1}, {run, n * run, 1}}};
-        const fgi_copy_args copy = {walk, args.dtype, args.dtype, to, from};
+        const fgi_copy_args copy = {walk, args.dtype, args.dtype, to, from, false};
         device->backend->copy(device, &copy);
     }
 
@@ -196,7 +196,7 @@ struct Padding {
     }
     void copy(void *to, int64_t to_pitch, const void *from, int64_t from_pitch) const {
         const fgi_walk walk = {2, outer * middle * inner, {outer * middle, inner}, {{to_pitch, 1}, {from_pitch, 1}}};
-        const fgi_copy_args copying = {walk, dtype, dtype, to, from};
+        const fgi_copy_args copying = {walk, dtype, dtype, to, from, false};
         device->backend->copy(device, &copying);
     }
 };

@@ -51,13 +51,15 @@ struct Move {
     char *to;
     const char *from;
     int element_size;
+    const fgi_fault *fault; /* if set, it stops the stores */
 
     FGI_DEVICE Loaded load(int64_t i) const {
         const auto at = walk.offsets(i);
         return {*(const Word *)(from + at[1] * element_size), at[0]};
     }
     FGI_DEVICE void store(int64_t, const Loaded &loaded) const {
-        *(Word *)(to + loaded.to * element_size) = loaded.word;
+        if (!fault || fault->kind == FGI_NO_FAULT)
+            *(Word *)(to + loaded.to * element_size) = loaded.word;
     }
 };
 
@@ -170,20 +172,20 @@ bool transpose(fgi_device *device, const fgi_walk &walk, const Ends &ends) {
     return true;
 }
 
-void copy(fgi_device *device, const fgi_walk &walk, const Ends &ends) {
+void copy(fgi_device *device, const fgi_walk &walk, const Ends &ends, const fgi_fault *fault) {
     const bool small = is_small(ends.to_type) && is_small(ends.from_type), repeated = repeats(walk, 1);
     const auto to_packs = [&](int64_t run) { return has_packs(walk, 0, ends.to, ends.to_type, run); };
     const auto from_packs = [&](int64_t run) { return has_packs(walk, 1, ends.from, ends.from_type, run); };
-    if (small && transpose(device, walk, ends))
+    if (small && !fault && transpose(device, walk, ends))
         return;
-    if (ends.to_type == ends.from_type && !(small && repeated)) {
+    if (fault || (ends.to_type == ends.from_type && !(small && repeated))) {
         const int size = (int)fg_dtype_size(ends.to_type);
         int run = 16 / size;
         while (run > 1 && !(to_packs(run) && from_packs(run)))
             run /= 2;
         return with_word(run * size, [&](auto word) {
             for_each(device, walk.count / run,
-                     Move<decltype(word)>{Walk<2>(walk, run), (char *)ends.to, (const char *)ends.from, size});
+                     Move<decltype(word)>{Walk<2>(walk, run), (char *)ends.to, (const char *)ends.from, size, fault});
         });
     }
     const int run = small && to_packs(4) && (repeated || from_packs(4)) ? 4 : 1;
@@ -238,7 +240,7 @@ void fgi_cuda_copy(fgi_device *device, const fgi_copy_args *args) {
         char *to = (char *)args->to + first * walk.strides[0][0] * (int64_t)fg_dtype_size(args->to_type);
         const char *from =
             (const char *)args->from + first * walk.strides[1][0] * (int64_t)fg_dtype_size(args->from_type);
-        copy(device, walk, {args->to_type, args->from_type, to, from});
+        copy(device, walk, {args->to_type, args->from_type, to, from}, args->guarded ? &device->words->fault : nullptr);
     });
 }
 

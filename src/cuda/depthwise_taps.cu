@@ -144,7 +144,7 @@ void convolve(fgi_device *device, const fgi_conv_args &args, const void *source,
     const fg_dtype wide = fgi_wide_type(args.dtype);
     void *const weight = fgi_scratch(device, taps * channels * fg_dtype_size(wide));
     const fgi_walk by_tap = {2, taps * channels, {taps, channels}, {{channels, 1}, {1, taps}}};
-    const fgi_copy_args transpose = {by_tap, wide, wide, weight, args.weight};
+    const fgi_copy_args transpose = {by_tap, wide, wide, weight, args.weight, false};
     device->backend->copy(device, &transpose);
 
     with_kernel_types(args, aligned(source, result), [&](auto pack, auto index) {

@@ -31,6 +31,7 @@ typedef struct {
     fg_dtype to_type, from_type;
     void *to;
     const void *from;
+    bool guarded; /* the types are the same, and nothing is written while the device has a fault */
 } fgi_copy_args;
 
 /* y = a op b in a floating-point type, with IEEE's one rounding. FGI_EQUAL gives 1 or 0. */

@@ -7,13 +7,18 @@ static fgi_device *device_for(const fgi_tensor *y) {
     return y && fgi_count(&y->shape) > 0 ? fgi_kernel_begin(y->context) : NULL;
 }
 
-void fgi_copy(fgi_tensor *to, const fgi_tensor *from) {
+static void copy_values(fgi_tensor *to, const fgi_tensor *from, bool guarded) {
     fgi_device *device = from ? device_for(to) : NULL;
     if (!device)
         return;
-    const fgi_copy_args args = {fgi_walk_of(to, from, NULL), to->dtype, from->dtype, fgi_write(to), fgi_read(from)};
+    const fgi_copy_args args = {
+        fgi_walk_of(to, from, NULL), to->dtype, from->dtype, fgi_write(to), fgi_read(from), guarded};
     device->backend->copy(device, &args);
     fgi_kernel_end(to->context);
+}
+
+void fgi_copy(fgi_tensor *to, const fgi_tensor *from) {
+    copy_values(to, from, false);
 }
 
 fgi_tensor *fgi_clone(const fgi_tensor *x, fg_dtype dtype, fgi_order order) {
@@ -199,7 +204,7 @@ fg_status fg_assign(fg_tensor target, fg_tensor source) {
     }
     const bool may_overlap = to->storage == from->storage;
     from = may_overlap ? fgi_clone(from, from->dtype, fgi_memory_order(from)) : fgi_retain(from);
-    fgi_copy(to, from);
+    copy_values(to, from, fg->in_step); /* on a GPU, a step runs on after a fault that the host has not seen */
     fgi_release(from);
     return fg->status;
 }

@@ -250,6 +250,23 @@ DeviceTest(training, a_hook_that_is_set_between_replays_takes_effect) {
     expect_values(s.x, -33);
 }
 
+static fg_tensor descend_by_hand(const fg_tensor in[], void *weight) {
+    const fg_tensor w = *(const fg_tensor *)weight;
+    fg_backward(fg_sum(fg_mul(w, in[0])));
+    fg_assign(w, fg_sub(w, fg_grad(w)));
+    return FG_NONE;
+}
+
+DeviceTest(training, an_update_by_hand_stops_at_a_fault_too) {
+    fg_tensor weight = fg_require_grad(f32(fg, FG_SHAPE(2), 0, 0));
+    const fg_tensor good = f32(fg, FG_SHAPE(2), 1, 2), bad = f32(fg, FG_SHAPE(2), 1, NAN);
+    fg_step *step = fg_step_new(fg, descend_by_hand, &weight);
+    for (int i = 0; i < 5; i++)
+        fg_step_run(step, 1, i == 3 ? &bad : &good);
+    expect_error(fg, FG_INVALID, "not finite");
+    expect_values(weight, -3, -6);
+}
+
 DeviceTest(training, reading_a_value_inside_a_step_is_an_error_that_it_recovers_from) {
     slope s = new_slope(fg, 1, NULL);
     fg_step *step = fg_step_new(fg, descend, &s);
