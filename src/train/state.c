@@ -211,6 +211,9 @@ static bool check_state(fgi_run *run, fg_checkpoint *state, int64_t counters[COU
         counters[STEP] > (counters[EPOCH] < run->options.epochs ? run->steps : 0) ||
         counters[EPOCH] + counters[STEP] == 0)
         return FGI_FILE_FAIL(fg, FG_IO, run->state_path, "is damaged: its epoch and step are not in this run");
+    const double updates = fg_item(fg_checkpoint_tensor(state, "optimizer.step")); /* f16 skips some */
+    if (!(updates >= 0 && updates <= (double)(counters[EPOCH] * run->steps + counters[STEP])))
+        return FGI_FILE_FAIL(fg, FG_IO, run->state_path, "is damaged: its optimizer is not at its step");
     return true;
 }
 

@@ -1,8 +1,10 @@
 /* What users do with the command, from start to end, on tiny data. */
 #include "command.h"
+#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -115,19 +117,32 @@ Test(workflows, predict_will_not_guess_the_normalisation) {
     expect_outcome(fusegrad("predict --load bare photos/dark/0.png --data photos" CPU), 0, "0.png\tclass ");
 }
 
-/* Sends a signal `delay` microseconds after the run has printed an epoch, unless it ends first. */
-static const outcome *interrupt(const char *words, int signal, unsigned delay) {
-    const pid_t process = start_program(words);
+/* Until a file has this text, or the process has ended. */
+static void wait_for(pid_t process, const char *name, const char *text) {
     for (bool waiting = true; waiting; usleep(1000)) {
         siginfo_t ended = {0};
-        char *out = contents_of(temp_path("stdout"), NULL);
+        char *found = contents_of(temp_path(name), NULL);
         waitid(P_PID, (id_t)process, &ended, WEXITED | WNOHANG | WNOWAIT);
-        waiting = !ended.si_pid && !(out && *out);
-        free(out);
+        waiting = !ended.si_pid && !(found && strstr(found, text));
+        free(found);
     }
-    usleep(delay);
+}
+
+/* Its stdout is a full pipe, so however slow this test is, the run cannot get past one epoch before the signal. */
+static const outcome *interrupt(const char *words, int signal, const char *name, const char *text) {
+    static char filling[4096];
+    cr_assert(file_exists(temp_path("pipe")) || mkfifo(temp_path("pipe"), 0600) == 0);
+    const int pipe = open(temp_path("pipe"), O_RDWR | O_NONBLOCK | O_CLOEXEC);
+    while (write(pipe, filling, sizeof filling) > 0)
+        continue;
+    const pid_t process = start_program(words);
+    wait_for(process, name, text);
     kill(process, signal);
-    return finish_program(process);
+    while (read(pipe, filling, sizeof filling) > 0)
+        continue;
+    const outcome *result = finish_program(process);
+    close(pipe);
+    return result;
 }
 
 #define LONG_RUN "fusegrad train --data data --batch 6 --epochs 12 --augment flip-shift --resume" CPU
@@ -143,11 +158,17 @@ Test(workflows, killed_at_any_moment_it_resumes_to_the_same_bits) {
     expect_outcome(finish_program(start_program(LONG_RUN "--load whole/w --save whole/w")), 0,
                    "starts from its beginning");
 
-    expect_outcome(interrupt(LONG_RUN "--load w --save w", SIGINT, 0), 1, "stopped in epoch", "--resume");
-    expect_outcome(interrupt(LONG_RUN "--load w --save w", SIGTERM, 3000), 1, "resuming in epoch", "stopped in epoch");
+    expect_outcome(interrupt(LONG_RUN "--load w --save w >pipe", SIGINT, "w.state", ""), 1, "stopped in epoch",
+                   "--resume");
+    expect_outcome(interrupt(LONG_RUN "--load w --save w >pipe", SIGTERM, "stderr", "resuming in"), 1,
+                   "resuming in epoch", "stopped in epoch");
     expect_outcome(finish_program(start_program(LONG_RUN "--load w --save w --seed 1")), 1, "seed was 0, and is now 1");
     for (unsigned delay = 0, status = 128 + SIGKILL; status == 128 + SIGKILL; delay += 3700) {
-        const outcome *result = interrupt(LONG_RUN "--load w --save w", SIGKILL, delay);
+        const pid_t process = start_program(LONG_RUN "--load w --save w");
+        wait_for(process, "stdout", "epoch");
+        usleep(delay);
+        kill(process, SIGKILL);
+        const outcome *result = finish_program(process);
         status = (unsigned)result->status;
         cr_assert(status == 0 || status == 128 + SIGKILL, "%s", result->err);
     }

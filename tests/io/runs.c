@@ -136,6 +136,24 @@ Test(runs, a_kill_between_files_is_made_good) {
     close_context(fg);
 }
 
+Test(runs, a_state_outside_the_run_is_damaged) {
+    SKIP_WITHOUT(JANSSON);
+    fg_context *fg = open_device("cpu");
+    static const size_t offsets[] = {0, 8, 104}; /* of the epoch, the step and the optimizer's step */
+    for (size_t i = 0; i < 2 * COUNT(offsets); i++) {
+        size_t count;
+        uint64_t header;
+        char *bytes = contents_of(STORED("version-1.state"), &count);
+        memcpy(&header, bytes, 8);
+        memcpy(bytes + 8 + header + offsets[i / 2], &(int64_t){i % 2 ? -1 : INT64_MAX}, 8);
+        put_file("run.state", bytes, count);
+        tiny_run(tiny_net(fg), temp_path("run"), true, 0);
+        expect_error(fg, FG_IO, "run.state", "damaged");
+        free(bytes);
+    }
+    close_context(fg);
+}
+
 Test(runs, a_new_run_keeps_the_state_of_the_one_before) {
     SKIP_WITHOUT(JANSSON);
     fg_context *fg = open_device("cpu");
