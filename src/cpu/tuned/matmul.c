@@ -13,12 +13,18 @@ static strided block_at(const fgi_matrix *matrix, int64_t item, int64_t i, int64
     return (strided){(const real *)matrix->data + item * matrix->batch_stride + i * row + j * column, row, column};
 }
 
-/* The columns of a transposed block lie far apart, often in the same cache sets. */
+/* A block's rows (or columns, if it is transposed) lie far apart, often in the same cache sets, and come from memory
+ * faster one by one than in the product's order. */
 static strided compacted(real *to, strided from, int64_t m, int64_t k) {
-    for (int64_t j = 0; j < k; j++)
-        for (int64_t i = 0; i < m; i += LANES)
-            store(to + j * pitch_for(m) + i, load_some(from.data + j * from.column + i, m - i));
-    return (strided){to, 1, pitch_for(m)};
+    const bool by_rows = from.column == 1;
+    const int64_t lines = by_rows ? m : k, length = by_rows ? k : m, step = by_rows ? from.row : from.column;
+    const int64_t pitch = pitch_for(length), lead = divide_up(LEAD, length) * step;
+    for (int64_t line = 0; line < lines; line++)
+        for (int64_t i = 0; i < length; i += LANES) {
+            prefetch(from.data + line * step + i, lead);
+            store(to + line * pitch + i, load_some(from.data + line * step + i, length - i));
+        }
+    return (strided){to, by_rows ? pitch : 1, by_rows ? 1 : pitch};
 }
 
 static void matmul_task(const void *job, fgi_task task) {
@@ -33,7 +39,7 @@ static void matmul_task(const void *job, fgi_task task) {
         for (int64_t i = at.begin; i < at.end; i += BLOCK_ROWS) {
             p.m = lesser(BLOCK_ROWS, at.end - i);
             p.a = block_at(&a->a, at.group, i, k);
-            if (p.a.column > BLOCK_ROWS)
+            if (p.a.row * p.a.column > BLOCK_DEPTH / 4)
                 p.a = compacted(part(j->copied_a, task.thread), p.a, p.m, p.k);
             p.c = (real *)a->c + (at.group * a->m + i) * a->n + column;
             p.start = k ? p.c : NULL;
@@ -47,7 +53,7 @@ void TUNED(matmul)(fgi_device *device, const fgi_matmul_args *a) {
     job.plan = plan_grid(device, (grid_request){a->m, a->batch, a->n, WIDEST, PANEL, 12, 4, (double)a->k / 16});
     const int64_t depth = lesser(a->k, BLOCK_DEPTH);
     job.packed_b = new_parts(device, job.plan.split.threads, packed_size(depth, job.plan.width));
-    job.copied_a = new_parts(device, job.plan.split.threads, a->a.transposed ? depth * pitch_for(BLOCK_ROWS) : 0);
+    job.copied_a = new_parts(device, job.plan.split.threads, pitch_for(depth) * pitch_for(lesser(a->m, BLOCK_ROWS)));
     if (job.packed_b.data && job.copied_a.data)
         fgi_run_tasks(job.plan.split, matmul_task, &job);
 }
