@@ -56,6 +56,7 @@ struct BoxedMatrix {
         fgi_cuda_check(device, (cudaError_t)result, "describing a matrix");
     }
 
+    FGI_DEVICE void prepare() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
     FGI_DEVICE void fetch(uint32_t to, int row, int column, Barrier arrival) const {
         asm volatile(
             "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "

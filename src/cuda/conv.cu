@@ -19,14 +19,12 @@ size_t input_bytes(const fgi_conv_args &args) {
     return fgi_pixels_in(&args.window) * args.window.channels * fg_dtype_size(args.dtype);
 }
 
-/* The stash holds the rounded weight and then norm(x). Either may be absent. */
+/* The stash holds the rounded weight and then norm(x). Either may be absent; the wide kernel never writes norm(x). */
 struct Stash {
     void *weight = nullptr, *x = nullptr;
     size_t bytes = 0;
 
     Stash(fgi_device *device, const fgi_conv_args &args) {
-        if (is_depthwise(args) || fgi_pointwise_takes_forward(device, &args))
-            return;
         if (fg_dtype_size(args.dtype) == 2)
             weight = append(args.stash, args.out_channels * fgi_conv_depth(&args) * 2);
         if (args.norm.mean && input_bytes(args) <= max_stashed_input && !fgi_wide_pointwise_suits(device, &args, false))
@@ -87,13 +85,12 @@ void add_bias(fgi_device *device, const fgi_conv_args &args) {
     device->backend->binary(device, &sum);
 }
 
-/* cuDNN is slow to load, so it is not asked for what a plain product or a small im2col does as well. */
+/* cuDNN is slow to load, and no better than im2col for one tap or a few channels. */
 void convolve(fgi_device *device, const fgi_conv_args &plain) {
     if (fg_error(device->context) != FG_OK)
         return;
-    const bool suits_cudnn =
-        (plain.window.h.kernel > 1 || plain.window.w.kernel > 1) && fgi_conv_depth(&plain) * plain.groups > 32;
-    if (!suits_cudnn || !fgi_cudnn_conv(device, &plain))
+    const bool suits_cudnn = (plain.window.h.kernel > 1 || plain.window.w.kernel > 1) && plain.window.channels >= 8;
+    if (!fgi_winograd_conv(device, &plain) && !(suits_cudnn && fgi_cudnn_conv(device, &plain)))
         fgi_gemm_conv(device, &plain);
 }
 
@@ -155,7 +152,7 @@ void composed_backward(fgi_device *device, const fgi_conv_args &args) {
 using namespace fgi;
 
 size_t fgi_cuda_conv_stash_bytes(fgi_device *device, const fgi_conv_args *args) {
-    return Stash(device, *args).bytes;
+    return is_depthwise(*args) || fgi_pointwise_takes_forward(device, args) ? 0 : Stash(device, *args).bytes;
 }
 
 void fgi_cuda_conv_forward(fgi_device *device, const fgi_conv_args *args) {

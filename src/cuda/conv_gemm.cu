@@ -201,7 +201,8 @@ struct Padding {
     }
 };
 
-/* cuBLAS's tensor-core kernels want rows of a multiple of 16 bytes, so channels of zeros are added. */
+/* im2col and cuBLAS's tensor-core kernels are fast on rows of a multiple of 16 bytes, so channels of zeros are added.
+ */
 void run_padded(fgi_device *device, const fgi_conv_args &args) {
     const int64_t pack = 16 / fg_dtype_size(args.dtype), in = args.window.channels, out = args.out_channels;
     const int64_t pixels_in = fgi_pixels_in(&args.window), pixels_out = fgi_pixels_out(&args.window);
@@ -232,7 +233,9 @@ void run_padded(fgi_device *device, const fgi_conv_args &args) {
 void fgi_gemm_conv(fgi_device *device, const fgi_conv_args *args) {
     /* Padding takes launches, which a small product cannot repay. */
     const double products = (double)fgi_pixels_out(&args->window) * args->out_channels * fgi_conv_depth(args);
-    if (args->groups == 1 && fgi_allows_tensor_cores(device, args->dtype) && products >= 1 << 24)
+    const bool gains =
+        fgi_allows_tensor_cores(device, args->dtype) || (args->dtype == FG_F32 && !fgi_is_pointwise(&args->window));
+    if (args->groups == 1 && gains && products >= 1 << 24)
         fgi::run_padded(device, *args);
     else
         fgi::run(device, *args);

@@ -10,6 +10,8 @@ FGI_BEGIN_DECLS
 
 /* im2col and cuBLAS, for every case */
 void fgi_gemm_conv(fgi_device *device, const fgi_conv_args *args);
+/* False, with nothing done, unless it is a large 3x3 convolution of stride 1 in true f32. */
+bool fgi_winograd_conv(fgi_device *device, const fgi_conv_args *args);
 /* False, with nothing done, if cuDNN is missing or has no fit engine. */
 bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args);
 

@@ -1,5 +1,6 @@
 /* Plain convolutions by cuDNN's graph API. The engine is the first of its heuristics that is deterministic and
- * exact enough, so no stopwatch decides the bits. FG_CUDNN=0 in the environment turns cuDNN off. */
+ * exact enough, so no stopwatch decides the bits. FG_CUDNN=0 in the environment turns cuDNN off.
+ * It serves only the types that may use tensor cores: in true f32 its heuristics do no better than im2col. */
 #include "conv_plain.h"
 #include "fgi_config.h"
 
@@ -31,6 +32,8 @@ typedef struct conv_plan {
 typedef struct {
     cudnnHandle_t handle; /* NULL if cuDNN is missing or turned off */
     conv_plan *plans;
+    cudaStream_t side; /* for dx, which fills the gaps between the kernels of d_weight */
+    cudaEvent_t junction;
     __typeof__(cudnnCreate) *open;
     __typeof__(cudnnDestroy) *close;
     __typeof__(cudnnSetStream) *set_stream;
@@ -61,6 +64,10 @@ static void close_library(void *object) {
     }
     if (dnn->handle)
         dnn->close(dnn->handle);
+    if (dnn->side)
+        (void)cudaStreamDestroy(dnn->side);
+    if (dnn->junction)
+        (void)cudaEventDestroy(dnn->junction);
     free(dnn);
 }
 
@@ -69,19 +76,22 @@ static bool start_library(fgi_device *device, dnn_library *dnn) {
     if (setting && strcmp(setting, "0") == 0)
         return true;
     void *const library = fgi_cuda_library("libcudnn.so." FGI_TEXT(CUDNN_MAJOR));
-    cudaStream_t stream = fgi_cuda_stream(device);
-    return !library || (FGI_CUDA_FIND(device, library, dnn->open, cudnnCreate) &&
-                        FGI_CUDA_FIND(device, library, dnn->close, cudnnDestroy) &&
-                        FGI_CUDA_FIND(device, library, dnn->set_stream, cudnnSetStream) &&
-                        FGI_CUDA_FIND(device, library, dnn->status_text, cudnnGetErrorString) &&
-                        FGI_CUDA_FIND(device, library, dnn->create, cudnnBackendCreateDescriptor) &&
-                        FGI_CUDA_FIND(device, library, dnn->destroy, cudnnBackendDestroyDescriptor) &&
-                        FGI_CUDA_FIND(device, library, dnn->set, cudnnBackendSetAttribute) &&
-                        FGI_CUDA_FIND(device, library, dnn->get, cudnnBackendGetAttribute) &&
-                        FGI_CUDA_FIND(device, library, dnn->finalize, cudnnBackendFinalize) &&
-                        FGI_CUDA_FIND(device, library, dnn->execute, cudnnBackendExecute) &&
-                        check(device, dnn, dnn->open(&dnn->handle), "starting") &&
-                        check(device, dnn, dnn->set_stream(dnn->handle, stream), "setting the stream"));
+    fgi_cuda_stream(device);
+    return !library ||
+           (FGI_CUDA_FIND(device, library, dnn->open, cudnnCreate) &&
+            FGI_CUDA_FIND(device, library, dnn->close, cudnnDestroy) &&
+            FGI_CUDA_FIND(device, library, dnn->set_stream, cudnnSetStream) &&
+            FGI_CUDA_FIND(device, library, dnn->status_text, cudnnGetErrorString) &&
+            FGI_CUDA_FIND(device, library, dnn->create, cudnnBackendCreateDescriptor) &&
+            FGI_CUDA_FIND(device, library, dnn->destroy, cudnnBackendDestroyDescriptor) &&
+            FGI_CUDA_FIND(device, library, dnn->set, cudnnBackendSetAttribute) &&
+            FGI_CUDA_FIND(device, library, dnn->get, cudnnBackendGetAttribute) &&
+            FGI_CUDA_FIND(device, library, dnn->finalize, cudnnBackendFinalize) &&
+            FGI_CUDA_FIND(device, library, dnn->execute, cudnnBackendExecute) &&
+            check(device, dnn, dnn->open(&dnn->handle), "starting") &&
+            fgi_cuda_check(device, cudaStreamCreateWithFlags(&dnn->side, cudaStreamNonBlocking), "making a stream") &&
+            fgi_cuda_check(device, cudaEventCreateWithFlags(&dnn->junction, cudaEventDisableTiming),
+                           "making an event"));
 }
 
 static dnn_library *library_of(fgi_device *device) {
@@ -203,7 +213,7 @@ static descriptor describe_graph(builder *build, const plan_key *key) {
 }
 
 /* An engine that compiles at run time would hold up the first step. */
-static bool engine_fits(builder *build, descriptor candidate, bool tensor_cores) {
+static bool engine_fits(builder *build, descriptor candidate) {
     descriptor engine = blank(build, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     if (!engine || !query(build, candidate, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &engine))
         return false;
@@ -211,8 +221,7 @@ static bool engine_fits(builder *build, descriptor candidate, bool tensor_cores)
     int64_t count = query(build, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, MAX_NOTES, notes);
     for (int64_t i = 0; i < count; i++)
         if (notes[i] == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC || notes[i] == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
-            notes[i] == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION ||
-            (notes[i] == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && !tensor_cores))
+            notes[i] == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION)
             return false;
     cudnnBackendBehaviorNote_t habits[MAX_NOTES];
     count = query(build, engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE, MAX_NOTES, habits);
@@ -222,7 +231,7 @@ static bool engine_fits(builder *build, descriptor candidate, bool tensor_cores)
     return true;
 }
 
-static void choose_engine(const dnn_library *dnn, conv_plan *plan, bool tensor_cores) {
+static void choose_engine(const dnn_library *dnn, conv_plan *plan) {
     builder build = {.dnn = dnn};
     descriptor graph = describe_graph(&build, &plan->key);
     const cudnnBackendHeurMode_t mode = CUDNN_HEUR_MODE_A;
@@ -235,7 +244,7 @@ static void choose_engine(const dnn_library *dnn, conv_plan *plan, bool tensor_c
         count++;
     count = query(&build, advice, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, count, candidates);
     for (int64_t i = 0; i < count && !plan->execution; i++) {
-        if (!engine_fits(&build, candidates[i], tensor_cores))
+        if (!engine_fits(&build, candidates[i]))
             continue;
         const attribute list[] = {ATTRIBUTE(EXECUTION_PLAN_HANDLE, HANDLE, 1, &dnn->handle),
                                   LINK(EXECUTION_PLAN_ENGINE_CONFIG, candidates[i])};
@@ -260,14 +269,16 @@ static const conv_plan *plan_for(fgi_device *device, dnn_library *dnn, const fgi
             return NULL;
         *plan = (conv_plan){.next = dnn->plans, .key = key};
         dnn->plans = plan;
-        choose_engine(dnn, plan, fgi_allows_tensor_cores(device, args->dtype));
+        choose_engine(dnn, plan);
     }
     return plan->execution ? plan : NULL;
 }
 
-static void execute(fgi_device *device, const dnn_library *dnn, const conv_plan *plan, const void *workspace,
+static void execute(fgi_device *device, const dnn_library *dnn, const conv_plan *plan, cudaStream_t stream,
                     const void *const operands[OPERANDS]) {
-    if (!plan || fg_error(device->context) != FG_OK)
+    const void *const workspace = plan->workspace_bytes ? fgi_scratch(device, (size_t)plan->workspace_bytes) : NULL;
+    if (fg_error(device->context) != FG_OK ||
+        !check(device, dnn, dnn->set_stream(dnn->handle, stream), "setting the stream"))
         return;
     builder build = {.dnn = dnn};
     const int64_t ids[OPERANDS] = {X, WEIGHT, Z};
@@ -280,39 +291,48 @@ static void execute(fgi_device *device, const dnn_library *dnn, const conv_plan 
     destroy_all_but(&build, NULL);
 }
 
+/* Makes one stream wait for the work so far of another, after an error too: a capture cannot end with two. */
+static void follow(fgi_device *device, const dnn_library *dnn, cudaStream_t waiting, cudaStream_t awaited) {
+    fgi_cuda_check(device, cudaEventRecord(dnn->junction, awaited), "marking a stream");
+    fgi_cuda_check(device, cudaStreamWaitEvent(waiting, dnn->junction, 0), "joining two streams");
+}
+
 static bool is_within_limits(const fgi_conv_args *args) {
     const uintptr_t addresses = (uintptr_t)args->x | (uintptr_t)args->weight | (uintptr_t)args->z |
                                 (uintptr_t)args->dz | (uintptr_t)args->dx | (uintptr_t)args->d_weight;
-    return args->dtype != FG_F64 && addresses % 16 == 0 &&
-           fgi_pixels_in(&args->window) * args->window.channels <= INT32_MAX &&
+    return addresses % 16 == 0 && fgi_pixels_in(&args->window) * args->window.channels <= INT32_MAX &&
            fgi_pixels_out(&args->window) * args->out_channels <= INT32_MAX;
 }
 
 bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args) {
-    dnn_library *const dnn = is_within_limits(args) ? library_of(device) : NULL;
+    dnn_library *const dnn =
+        fgi_allows_tensor_cores(device, args->dtype) && is_within_limits(args) ? library_of(device) : NULL;
     if (!dnn || !dnn->handle)
         return false;
-    fgi_cuda_stream(device);
+    cudaStream_t stream = fgi_cuda_stream(device);
     const bool wanted[PASSES] = {args->z, args->d_weight, args->dx};
     const conv_plan *plans[PASSES] = {0};
-    int64_t workspace_bytes = 0;
-    for (conv_pass pass = FORWARD; pass < PASSES; pass++) {
-        plans[pass] = wanted[pass] ? plan_for(device, dnn, args, pass) : NULL;
-        if (wanted[pass] && !plans[pass])
+    for (conv_pass pass = FORWARD; pass < PASSES; pass++)
+        if (wanted[pass] && !(plans[pass] = plan_for(device, dnn, args, pass)))
             return false;
-        if (plans[pass] && plans[pass]->workspace_bytes > workspace_bytes)
-            workspace_bytes = plans[pass]->workspace_bytes;
+    const bool side_by_side = args->d_weight && args->dx && args->dx != args->x;
+    if (args->z)
+        execute(device, dnn, plans[FORWARD], stream, (const void *[]){args->x, args->weight, args->z});
+    if (side_by_side)
+        follow(device, dnn, dnn->side, stream);
+    if (args->d_weight) {
+        /* cuDNN sums d_weight in f32, but stores it as dtype. */
+        const int64_t count = args->out_channels * fgi_conv_depth(args);
+        const void *const stored = args->dtype == FG_F32 ? args->d_weight : fgi_scratch(device, (size_t)count * 2);
+        execute(device, dnn, plans[WEIGHT_GRADIENT], stream, (const void *[]){args->x, stored, args->dz});
+        if (args->dtype != FG_F32)
+            fgi_convert(device, FG_F32, args->d_weight, args->dtype, stored, count);
     }
-    const void *const workspace = workspace_bytes ? fgi_scratch(device, (size_t)workspace_bytes) : NULL;
-    /* cuDNN sums d_weight in f32, but stores it as dtype. */
-    const bool widen = args->d_weight && args->dtype != FG_F32;
-    const int64_t weights = args->out_channels * fgi_conv_depth(args);
-    const void *const d_weight = widen ? fgi_scratch(device, (size_t)weights * 2) : args->d_weight;
-    execute(device, dnn, plans[FORWARD], workspace, (const void *[]){args->x, args->weight, args->z});
-    execute(device, dnn, plans[WEIGHT_GRADIENT], workspace, (const void *[]){args->x, d_weight, args->dz});
-    execute(device, dnn, plans[INPUT_GRADIENT], workspace, (const void *[]){args->dx, args->weight, args->dz});
-    if (widen)
-        fgi_convert(device, FG_F32, args->d_weight, args->dtype, d_weight, weights);
+    if (args->dx)
+        execute(device, dnn, plans[INPUT_GRADIENT], side_by_side ? dnn->side : stream,
+                (const void *[]){args->dx, args->weight, args->dz});
+    if (side_by_side)
+        follow(device, dnn, stream, dnn->side);
     return true;
 }
 

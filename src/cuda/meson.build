@@ -82,6 +82,7 @@ sources += files('cudnn.c')
 kernels += [
   'conv',
   'conv_gemm',
+  'conv_winograd',
   'pointwise_backward',
   'pointwise_forward',
   'pointwise_wide',

@@ -7,7 +7,7 @@
 
 FGI_BEGIN_DECLS
 
-/* Is the fused kernel the faster way? Forward's answer is the same for the arguments of backward. */
+/* Is the fused kernel the faster way? */
 bool fgi_pointwise_takes_forward(fgi_device *device, const fgi_conv_args *args);
 bool fgi_pointwise_takes_backward(fgi_device *device, const fgi_conv_args *args);
 

@@ -1,6 +1,7 @@
 /* All gradients from one read of dz, z and x. With g = dz and the moments' gradients folded in,
  *     d_weight = g^T * norm(x)      dx = g * weight, taken back through the norm
  * A block takes a slice of the input channels, and keeps that slice of d_weight in its registers. */
+#include "dither.cuh"
 #include "pointwise.cuh"
 #include "pointwise.h"
 
@@ -8,9 +9,9 @@ namespace fgi::pointwise {
 namespace {
 
 struct Problem {
-    int rows, tiles, stages;
-    int stages_at, stage_bytes; /* a stage holds dz, x and z, as far as they are fetched */
-    Matrix x, z, dz, dx;        /* x and z have no data unless they are needed */
+    BoxedMatrix boxed_x, boxed_z, boxed_dz;
+    Schedule schedule;   /* a stage holds dz, x and z, as far as they are fetched */
+    Matrix x, z, dz, dx; /* x and z have no data unless they are needed */
     const float *weight;
     fgi_norm norm;
     Activation activation;
@@ -47,18 +48,29 @@ FGI_DEVICE void store_d_weight(float *to, int pitch, int outs, int ins, const Su
 template <class T, bool hopper, int width, int slice>
 struct Backward {
     using Group = Warpgroup<T, hopper>;
-    using GShare = Share<T, width>;
-    using XShare = Share<T, slice>;
+    static constexpr int tile_rows = width * slice <= 64 * 32 ? 128 : 64;
+    using Tiles = Stream<hopper, tile_rows>;
+    using GShare = Share<T, tile_rows, width>;
+    using XShare = Share<T, tile_rows, slice>;
     /* Offsets in shared memory, which starts with the tile of g. With no dx, the stages start at dx_at. */
     static constexpr int x_at = Tile<tile_rows, width>::bytes, fold_at = x_at + Tile<tile_rows, slice>::bytes;
-    static constexpr int norm_at = fold_at + width * 8, dx_at = ceil_div(norm_at + slice * 8, 1024) * 1024;
+    static constexpr int norm_at = fold_at + width * 8,
+                         dx_at = ceil_div(norm_at + slice * 8 + Tiles::barrier_bytes, 1024) * 1024;
     static constexpr int weight_at = dx_at + Tile<tile_rows, slice>::bytes;
-    static constexpr int stages_at = weight_at + Tile<width, slice>::bytes;
-    static constexpr int blocks = width <= 64 && slice == 32 ? 3 : width * slice <= 128 * 64 && width <= 128 ? 2 : 1;
+    static constexpr int stages_at = weight_at + Tile<width, slice>::bytes + Tiles::barrier_bytes;
+    static constexpr int blocks = width * slice <= 128 * 64 && width <= 128 ? 2 : 1;
+    /* Are there registers to keep the coefficients in? */
+    static constexpr bool keeps_lines = blocks == 2 ? slice == 32 : width * slice <= 128 * 128;
 
     static Plan<Problem> plan(const fgi_conv_args &args) {
-        return {kernel_of<Backward, Problem>, args.dx ? stages_at : dx_at,
-                GShare::stage_bytes * (args.moments.d_mean ? 2 : 1) + XShare::stage_bytes, 0};
+        return {kernel_of<Backward, Problem>,
+                tile_rows,
+                width,
+                slice,
+                args.dx ? stages_at : dx_at,
+                GShare::stage_bytes * (args.moments.d_mean ? 2 : 1) + XShare::stage_bytes,
+                0,
+                0};
     }
 
     static FGI_DEVICE void run(const Problem &p, char *shared) {
@@ -72,27 +84,45 @@ struct Backward {
         constexpr int z_in_stage = x_in_stage + XShare::stage_bytes;
         const GShare g_share(out, 0);
         const XShare x_share(in, first_in);
-        const Half<slice> half;
+        const Product<tile_rows, slice> product;
         const bool fetches_x = p.x.data && !p.gather.is_needed;
 
-        const auto stage_at = [&](int stage) { return base + p.stages_at + stage * p.stage_bytes; };
-        const auto fetch = [&](int tile, int stage) {
-            if (tile < p.tiles) {
-                const Span span(tile, p.rows);
-                g_share.fetch(stage_at(stage), p.dz, span);
-                if (p.z.data)
-                    g_share.fetch(stage_at(stage) + z_in_stage, p.z, span);
-                if (fetches_x)
-                    x_share.fetch(stage_at(stage) + x_in_stage, p.x, span);
-            }
-            end_copy_group();
+        Tiles tiles(p.schedule, base);
+        const auto fetch = [&](int to_stage, int turns_ahead) {
+            if (p.gather.is_needed)
+                p.gather.prefetch(p.x.data, tiles.span(turns_ahead));
+            tiles.fetch(
+                to_stage, turns_ahead,
+                [&](uint32_t stage, Span span, Barrier arrival) {
+                    arrival.announce(p.schedule.stage_bytes - (fetches_x ? 0 : XShare::stage_bytes));
+                    GShare::fetch(stage, p.boxed_dz, span, 0, arrival);
+                    if (p.z.data)
+                        GShare::fetch(stage + z_in_stage, p.boxed_z, span, 0, arrival);
+                    if (fetches_x)
+                        XShare::fetch(stage + x_in_stage, p.boxed_x, span, first_in, arrival);
+                },
+                [&](uint32_t stage, Span span) {
+                    g_share.fetch(stage, p.dz, span);
+                    if (p.z.data)
+                        g_share.fetch(stage + z_in_stage, p.z, span);
+                    if (fetches_x)
+                        x_share.fetch(stage + x_in_stage, p.x, span);
+                });
         };
+        if constexpr (hopper)
+            if (p.schedule.in_bulk && threadIdx.x == 0) {
+                p.boxed_dz.prepare();
+                if (p.z.data)
+                    p.boxed_z.prepare();
+                if (fetches_x)
+                    p.boxed_x.prepare();
+            }
         if (p.gather.is_needed)
             p.gather.tabulate((Gather::Tap *)norm_table, slice, first_in);
         await_previous_kernel();
 #pragma unroll 1
-        for (int stage = 0; stage < p.stages; stage++)
-            fetch(blockIdx.y + stage * gridDim.y, stage);
+        for (int stage = 0; stage < p.schedule.stages; stage++)
+            fetch(stage, stage);
         const auto tabulate = [&] {
             if (!p.gather.is_needed)
                 Lines::tabulate_norm(norm_table, slice, p.norm, first_in, in);
@@ -111,14 +141,16 @@ struct Backward {
 
         Sums<slice / 2> d_weight[width / panel] = {};
         NormTally tally = {};
-        for (int tile = blockIdx.y, stage = 0; tile < p.tiles; tile += gridDim.y) {
-            const Span span(tile, p.rows);
-            const uint32_t fetched = stage_at(stage);
+        const auto read_fold = [&] { return Lines::of(fold_table, width, g_share.column); };
+        const auto read_norm = [&] { return Lines::of(norm_table, slice, x_share.column); };
+        const Lines kept_fold = read_fold(), kept_norm = read_norm();
+        for (; tiles.has_more(); tiles.advance()) {
+            const Span span = tiles.span();
             if (p.gather.is_needed)
                 p.gather(x_tile, ins, (const Gather::Tap *)norm_table, p.x.data, span);
-            await_copies<max_stages - 1>(p.stages - 1);
+            const uint32_t fetched = tiles.await();
             if (p.z.data) {
-                const Lines fold = Lines::of(fold_table, width, g_share.column);
+                const Lines fold = keeps_lines ? kept_fold : read_fold();
                 in_batches<GShare::count>(
                     [&](int i) {
                         return Pack<Pack<T, 8>, 2>{g_share.fetched(fetched, i),
@@ -130,7 +162,8 @@ struct Backward {
 #pragma unroll
                         for (int k = 0; k < 8; k++)
                             g[k] += fold(k, z[k]);
-                        store_shared(g_share.place(g_tile, i), narrow<T>(g));
+                        store_shared(g_share.place(g_tile, i),
+                                     narrow_dithered<T>(g, span.first + g_share.row + i * GShare::step));
                     });
 #pragma unroll 1
                 for (int i = GShare::count - 1; span.count < tile_rows && i >= 0 && !g_share.is_inside(span, i); i--)
@@ -141,7 +174,7 @@ struct Backward {
             }
             typename XShare::Packs x = {};
             if (fetches_x) {
-                const Lines norm = Lines::of(norm_table, slice, x_share.column);
+                const Lines norm = keeps_lines ? kept_norm : read_norm();
 #pragma unroll
                 for (int i = 0; i < XShare::count; i++)
                     x[i] = x_share.fetched(fetched + x_in_stage, i);
@@ -151,51 +184,54 @@ struct Backward {
             }
             Group::publish();
 
-            Sums<slice / 2> dx = {};
-            dx.pin();
+            Sums<slice / 2> dx[tile_rows / 64] = {};
+            pin(dx);
             if (p.dx.data)
 #pragma unroll
-                for (int k = 0; k < width; k += panel)
-                    Group::template multiply<ALONG_ROW, DOWN_COLUMN, panel>(dx, g_tile.corner(0, k),
-                                                                            weight.corner(k, half.column));
-            fetch(tile + p.stages * gridDim.y, stage);
-            stage = stage + 1 == p.stages ? 0 : stage + 1;
+                for (int row = 0; row < tile_rows; row += 64)
+#pragma unroll
+                    for (int k = 0; k < width; k += panel)
+                        Group::template multiply<ALONG_ROW, DOWN_COLUMN, panel>(dx[row / 64], g_tile.corner(row, k),
+                                                                                weight.corner(k, product.column));
+            fetch(tiles.stage, p.schedule.stages);
             Group::await();
-            dx.pin();
+            pin(dx);
 
             if (p.d_weight)
 #pragma unroll
                 for (int k = 0; k < width; k += panel)
                     Group::template multiply<DOWN_COLUMN, DOWN_COLUMN, tile_rows>(
-                        d_weight[k / panel], g_tile.corner(0, k), x_tile.corner(0, half.column));
+                        d_weight[k / panel], g_tile.corner(0, k), x_tile.corner(0, product.column));
             if (p.dx.data) {
-                half.template store<T>(dx_tile, dx);
+                product.template store<T>(dx_tile, dx);
                 __syncthreads();
-                const Lines norm = Lines::of(norm_table, slice, x_share.column);
+                const Lines norm = keeps_lines ? kept_norm : read_norm();
                 typename XShare::Packs packs;
 #pragma unroll
                 for (int i = 0; i < XShare::count; i++)
                     packs[i] = load_shared<Pack<T, 8>>(x_share.place(dx_tile, i));
+                if (p.norm.mean)
 #pragma unroll
-                for (int i = 0; i < XShare::count && p.norm.mean; i++) {
-                    packs[i] = tally.add(packs[i], x[i], norm, p.activation);
-                    if (p.dx.unit < 16)
+                    for (int i = 0; i < XShare::count; i++)
+                        packs[i] = tally.add(packs[i], x[i], norm, p.activation);
+                if (p.dx.unit < 16)
+#pragma unroll
+                    for (int i = 0; i < XShare::count; i++)
                         store_shared(x_share.place(dx_tile, i), packs[i]);
-                }
                 x_share.store(p.dx, span, packs, dx_tile);
             }
             Group::await();
             __syncthreads();
         }
 
+        pin(d_weight);
         const bool has_sums = p.norm_sums && threadIdx.x < ins;
         const float mean = has_sums ? ((const float *)p.norm.mean)[first_in + threadIdx.x] : 0;
 #pragma unroll
         for (int k = 0; k < width; k += panel) {
-            d_weight[k / panel].pin();
             if (p.d_weight)
-                store_d_weight(p.d_weight + ((int64_t)blockIdx.y * out + k) * in + first_in + half.column, in, out - k,
-                               ins - half.column, d_weight[k / panel]);
+                store_d_weight(p.d_weight + ((int64_t)blockIdx.y * out + k) * in + first_in + product.column, in,
+                               out - k, ins - product.column, d_weight[k / panel]);
         }
         if (!p.norm_sums)
             return;
@@ -224,25 +260,32 @@ bool fgi_pointwise_takes_backward(fgi_device *device, const fgi_conv_args *args)
 void fgi_pointwise_backward(fgi_device *device, const fgi_conv_args *args) {
     const Plan<Problem> plan = backward_plan(device, *args);
     const int64_t in = fgi_conv_depth(args);
-    Problem p;
-    p.rows = (int)fgi_pixels_out(&args->window);
-    p.tiles = ceil_div(p.rows, tile_rows);
-    p.stages_at = plan.fixed_bytes;
-    p.stage_bytes = plan.stage_bytes;
+    const int64_t out = args->out_channels, rows = fgi_pixels_out(&args->window);
+    Problem p = {};
     p.x = Matrix(args->d_weight || args->norm.mean ? args->x : nullptr, in);
-    p.z = Matrix(args->moments.d_mean ? args->z : nullptr, args->out_channels);
-    p.dz = Matrix(args->dz, args->out_channels);
+    p.z = Matrix(args->moments.d_mean ? args->z : nullptr, out);
+    p.dz = Matrix(args->dz, out);
     p.dx = Matrix(args->dx, in);
     p.weight = (const float *)args->weight;
     p.norm = args->norm;
     p.activation = activation_of(args->norm);
     p.moments = args->moments;
-    p.inverse_rows = 1 / (float)p.rows;
+    p.inverse_rows = 1 / (float)rows;
     p.gather = Gather(args->window);
-    const Grid grid = plan.schedule(device, p.tiles, p.stages);
+    const Grid grid = plan.schedule(device, rows, p.schedule);
+    const void *const fetched_x = p.gather.is_needed ? nullptr : p.x.data;
+    p.schedule.in_bulk =
+        fgi_cuda_of(device)->hopper && p.dz.unit == 16 && p.z.unit == 16 && (!fetched_x || p.x.unit == 16);
+    const auto describe = [&](BoxedMatrix &matrix, const void *data, int64_t columns, int width) {
+        if (data && p.schedule.in_bulk)
+            matrix.describe(device, data, rows, columns, plan.tile_rows, lesser(width, max_box), false);
+    };
+    describe(p.boxed_x, fetched_x, in, plan.slice);
+    describe(p.boxed_z, p.z.data, out, plan.width);
+    describe(p.boxed_dz, p.dz.data, out, plan.width);
     Partials<float> partials(device);
     p.norm_sums = partials.norm_gradients(grid.blocks.y, in, args->norm);
-    p.d_weight = partials.sums(grid.blocks.y, args->out_channels * in, args->d_weight);
+    p.d_weight = partials.sums(grid.blocks.y, out * in, args->d_weight);
     launch(device, plan.kernel, grid, p);
     partials.finish();
 }

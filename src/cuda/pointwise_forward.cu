@@ -6,7 +6,8 @@ namespace fgi::pointwise {
 namespace {
 
 struct Problem {
-    int rows, tiles, stages;
+    BoxedMatrix boxed_x;
+    Schedule schedule;
     Matrix x, z;
     const float *weight, *bias;
     fgi_norm norm;
@@ -19,16 +20,25 @@ struct Problem {
 template <class T, bool hopper, int width, int slice>
 struct Forward {
     using Group = Warpgroup<T, hopper>;
-    using XShare = Share<T, width>;
-    using ZShare = Share<T, slice>;
+    static constexpr int tile_rows = greater(8192 / greater(width, slice), 64);
+    using Tiles = Stream<hopper, tile_rows>;
+    using XShare = Share<T, tile_rows, width>;
+    using ZShare = Share<T, tile_rows, slice>;
     /* Offsets in shared memory, which starts with the tile of norm(x) */
     static constexpr int z_at = Tile<tile_rows, width>::bytes, weight_at = z_at + Tile<tile_rows, slice>::bytes;
     static constexpr int table_at = weight_at + Tile<slice, width>::bytes, bias_at = table_at + width * 8;
-    static constexpr int stages_at = bias_at + slice * 4;
-    static constexpr int blocks = width <= 128 && slice <= 64 ? 3 : width * slice <= 128 * 128 && width < 512 ? 2 : 1;
+    static constexpr int stages_at = bias_at + slice * 4 + Tiles::barrier_bytes;
+    static constexpr int blocks = width * slice <= 128 * 128 && width < 512 ? 2 : 1;
 
     static Plan<Problem> plan(const fgi_conv_args &args) {
-        return {kernel_of<Forward, Problem>, stages_at, fgi_is_pointwise(&args.window) ? XShare::stage_bytes : 0, 0};
+        return {kernel_of<Forward, Problem>,
+                tile_rows,
+                width,
+                slice,
+                stages_at,
+                fgi_is_pointwise(&args.window) ? XShare::stage_bytes : 0,
+                0,
+                0};
     }
 
     static FGI_DEVICE void run(const Problem &p, char *shared) {
@@ -40,21 +50,31 @@ struct Forward {
         const int in = p.x.width, first_out = blockIdx.x * slice, outs = min(p.z.width - first_out, slice);
         constexpr int panel = lesser(width, 64);
         const XShare x_share(in, 0);
-        const Half<slice> half;
+        const Product<tile_rows, slice> product;
         const ZShare z_share(p.z.width, first_out);
 
-        const auto stage_at = [&](int stage) { return base + stages_at + stage * XShare::stage_bytes; };
-        const auto fetch = [&](int tile, int stage) {
-            if (tile < p.tiles && !p.gather.is_needed)
-                x_share.fetch(stage_at(stage), p.x, Span(tile, p.rows));
-            end_copy_group();
+        Tiles tiles(p.schedule, base);
+        const auto fetch = [&](int to_stage, int turns_ahead) {
+            if (p.gather.is_needed)
+                p.gather.prefetch(p.x.data, tiles.span(turns_ahead));
+            else
+                tiles.fetch(
+                    to_stage, turns_ahead,
+                    [&](uint32_t stage, Span span, Barrier arrival) {
+                        arrival.announce(XShare::stage_bytes);
+                        XShare::fetch(stage, p.boxed_x, span, 0, arrival);
+                    },
+                    [&](uint32_t stage, Span span) { x_share.fetch(stage, p.x, span); });
         };
+        if constexpr (hopper)
+            if (p.schedule.in_bulk && threadIdx.x == 0)
+                p.boxed_x.prepare();
         if (p.gather.is_needed)
             p.gather.tabulate((Gather::Tap *)table, width, 0);
         await_previous_kernel();
 #pragma unroll 1
-        for (int stage = 0; stage < p.stages; stage++)
-            fetch(blockIdx.y + stage * gridDim.y, stage);
+        for (int stage = 0; stage < p.schedule.stages; stage++)
+            fetch(stage, stage);
         load_weights<T>(weight, p.weight + (int64_t)first_out * in, in, outs, in, [&] {
             if (!p.gather.is_needed)
                 Lines::tabulate_norm(table, width, p.norm, 0, in);
@@ -66,35 +86,38 @@ struct Forward {
         const Lines norm = Lines::of(table, width, x_share.column);
         MomentTally tally = {};
         int count = 0;
-        for (int tile = blockIdx.y, stage = 0; tile < p.tiles; tile += gridDim.y) {
-            const Span span(tile, p.rows);
+        for (; tiles.has_more(); tiles.advance()) {
+            const Span span = tiles.span();
             if (p.gather.is_needed) {
                 p.gather(x_tile, ceil_div(in, panel) * panel, (const Gather::Tap *)table, p.x.data, span);
             } else {
-                await_copies<max_stages - 1>(p.stages - 1);
-                in_batches<XShare::count>([&](int i) { return x_share.fetched(stage_at(stage), i); },
+                const uint32_t stage = tiles.await();
+                in_batches<XShare::count>([&](int i) { return x_share.fetched(stage, i); },
                                           [&](int i, const auto &x) {
                                               store_shared(x_share.place(x_tile, i), norm.activate(x, p.activation));
                                           });
             }
             Group::publish();
 
-            Sums<slice / 2> z = {};
-            z.pin();
+            Sums<slice / 2> z[tile_rows / 64] = {};
+            pin(z);
 #pragma unroll
-            for (int k = 0; k < width; k += panel)
-                if (k <= width / 2 || k < in)
-                    Group::template multiply<ALONG_ROW, ALONG_ROW, panel>(z, x_tile.corner(0, k),
-                                                                          weight.corner(half.column, k));
-            fetch(tile + p.stages * gridDim.y, stage);
-            stage = stage + 1 == p.stages ? 0 : stage + 1;
+            for (int row = 0; row < tile_rows; row += 64)
+#pragma unroll
+                for (int k = 0; k < width; k += panel)
+                    if (k <= width / 2 || k < in)
+                        Group::template multiply<ALONG_ROW, ALONG_ROW, panel>(z[row / 64], x_tile.corner(row, k),
+                                                                              weight.corner(product.column, k));
+            fetch(tiles.stage, p.schedule.stages);
             Group::await();
-            z.pin();
+            pin(z);
             if (p.bias)
 #pragma unroll
-                for (int i = 0; i < 2 * z.pairs; i++)
-                    z.values[i] += bias[half.column + z.column(i / 2) + i % 2];
-            half.template store<T>(z_tile, z);
+                for (auto &part : z)
+#pragma unroll
+                    for (int i = 0; i < 2 * part.pairs; i++)
+                        part.values[i] += bias[product.column + part.column(i / 2) + i % 2];
+            product.template store<T>(z_tile, z);
             __syncthreads();
 
             typename ZShare::Packs packs;
@@ -107,8 +130,7 @@ struct Forward {
             z_share.store(p.z, span, packs, z_tile);
 #pragma unroll
             for (int i = 0; i < ZShare::count; i++)
-                if (z_share.is_inside(span, i))
-                    tally.add(packs[i]);
+                tally.add(packs[i], z_share.is_inside(span, i));
         }
         if (!p.moments)
             return;
@@ -133,14 +155,14 @@ using namespace fgi;
 using namespace fgi::pointwise;
 
 bool fgi_pointwise_takes_forward(fgi_device *device, const fgi_conv_args *args) {
-    return forward_plan(device, *args).kernel;
+    const Plan<Problem> plan = forward_plan(device, *args);
+    return plan.kernel && (plan.slices == 1 || !fgi_wide_pointwise_suits(device, args, false));
 }
 
 void fgi_pointwise_forward(fgi_device *device, const fgi_conv_args *args) {
     const Plan<Problem> plan = forward_plan(device, *args);
-    Problem p;
-    p.rows = (int)fgi_pixels_out(&args->window);
-    p.tiles = ceil_div(p.rows, tile_rows);
+    const int64_t rows = fgi_pixels_out(&args->window);
+    Problem p = {};
     p.x = Matrix(args->x, fgi_conv_depth(args));
     p.z = Matrix(args->z, args->out_channels);
     p.weight = (const float *)args->weight;
@@ -148,9 +170,12 @@ void fgi_pointwise_forward(fgi_device *device, const fgi_conv_args *args) {
     p.norm = args->norm;
     p.activation = activation_of(args->norm);
     p.gather = Gather(args->window);
-    const Grid grid = plan.schedule(device, p.tiles, p.stages);
+    const Grid grid = plan.schedule(device, rows, p.schedule);
+    p.schedule.in_bulk = fgi_cuda_of(device)->hopper && !p.gather.is_needed && p.x.unit == 16;
+    if (p.schedule.in_bulk)
+        p.boxed_x.describe(device, args->x, rows, p.x.width, plan.tile_rows, lesser(plan.width, max_box), false);
     Partials<float> partials(device);
-    p.moments = partials.moments(grid.blocks.y, args->out_channels, p.rows, args->moments);
+    p.moments = partials.moments(grid.blocks.y, args->out_channels, rows, args->moments);
     launch(device, plan.kernel, grid, p);
     partials.finish();
 }

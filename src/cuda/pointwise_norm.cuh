@@ -54,13 +54,15 @@ struct MomentTally {
     Floats shift, sum, squares;
 
     template <class T>
-    FGI_DEVICE void add(const Pack<T, 8> &z) {
+    FGI_DEVICE void add(const Pack<T, 8> &z, bool counts) {
         const Floats values = widen(z);
 #pragma unroll
         for (int k = 0; k < 8; k++) {
             const float gap = values[k] - shift[k];
-            sum[k] += gap;
-            squares[k] = fmaf(gap, gap, squares[k]);
+            if (counts) {
+                sum[k] += gap;
+                squares[k] = fmaf(gap, gap, squares[k]);
+            }
         }
     }
 };

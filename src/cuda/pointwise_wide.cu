@@ -33,6 +33,15 @@ struct Problem {
     NormSums<float> *norm_sums;
 };
 
+/* With no branch, so that the work on several rows overlaps */
+template <class T>
+FGI_DEVICE void store_if(bool wanted, T *to, const Pack<T, 8> &pack) {
+    const uint4 words = bit_cast<uint4>(pack);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
+        "l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
 /* A place in the ring of stages */
 struct Turn {
     int stage = 0, lap = 0;
@@ -59,6 +68,8 @@ struct Block {
 
     FGI_DEVICE void run() const {
         if (threadIdx.x == 0) {
+            p.a.prepare();
+            p.b.prepare();
             for (int stage = 0; stage < stages; stage++) {
                 filled[stage].set_up(1);
                 emptied[stage].set_up(8);
@@ -75,10 +86,10 @@ struct Block {
         __syncthreads();
         const int role = __shfl_sync(~0u, threadIdx.x / 128, 0);
         if (role < 2) {
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 176;");
             multiply();
         } else if (role == 2) {
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 136;");
             backward ? finish_dx() : finish_z();
         } else {
             asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
@@ -118,8 +129,7 @@ struct Block {
         Turn turn;
         for (int row = first_row, tile = 0; row < p.rows; row += row_step, tile++) {
             Sums<panel> c[panels] = {};
-            for (auto &sums : c)
-                sums.pin();
+            pin(c);
             int previous = 0;
 #pragma unroll 1
             for (int k = 0; k < p.depth; k += panel, previous = turn.stage, turn.advance()) {
@@ -137,8 +147,7 @@ struct Block {
                 }
             }
             Group::await();
-            for (auto &sums : c)
-                sums.pin();
+            pin(c);
             emptied[previous].arrive_as_warp();
             c_emptied.await(tile - 1);
             const uint32_t offset = c_tile.offset(own_row + lane % 16, lane / 16 * 8);
@@ -190,11 +199,10 @@ struct Block {
                 for (int i = 0; i < 8; i++)
                     packs[i] = product(first + i);
 #pragma unroll
-                for (int i = 0; i < 8; i++)
-                    if (first + i < rows) {
-                        store_pack(z + (first + i) * p.columns, packs[i]);
-                        tally.add(packs[i]);
-                    }
+                for (int i = 0; i < 8; i++) {
+                    store_if(first + i < rows, z + (first + i) * p.columns, packs[i]);
+                    tally.add(packs[i], first + i < rows);
+                }
             }
             count += max(rows, 0);
             c_emptied.arrive_as_warp();
@@ -222,22 +230,25 @@ struct Block {
             const int rows = own_rows(row);
             const int64_t start = (int64_t)row * p.columns + own_column();
             const auto load_x = [&](int first) {
-                Batch x;
+                Batch x = {};
 #pragma unroll
                 for (int i = 0; i < batch; i++)
                     if (first + i < rows)
                         x[i] = load_pack<8>((const T *)p.x + start + (first + i) * p.columns);
                 return x;
             };
+            /* Outside the matrix the products and x are zero, so only the stores need a test. */
             const auto finish = [&](int first, const Batch &x) {
+                Batch dx;
 #pragma unroll
                 for (int i = 0; i < batch; i++)
-                    if (first + i < rows) {
-                        const int64_t at = start + (first + i) * p.columns;
-                        if (p.normed)
-                            store_pack((T *)p.normed + at, norm.activate(x[i], p.activation));
-                        store_pack((T *)p.c + at, tally.add(product(first + i), x[i], norm, p.activation));
-                    }
+                    dx[i] = product(first + i);
+#pragma unroll
+                for (int i = 0; i < batch; i++) {
+                    const int64_t at = start + (first + i) * p.columns;
+                    store_if(p.normed && first + i < rows, (T *)p.normed + at, norm.activate(x[i], p.activation));
+                    store_if(first + i < rows, (T *)p.c + at, tally.add(dx[i], x[i], norm, p.activation));
+                }
             };
             for (int i = lane % 4; i < rows; i += 4)
                 asm volatile("prefetch.global.L2 [%0];" ::"l"((const T *)p.x + start + i * p.columns));

@@ -65,31 +65,6 @@ FGI_DEVICE void store_shared(uint32_t address, const Value &value) {
     }
 }
 
-/* Starts to copy `bytes` (4, 8 or 16), or as many zeros, without passing through a register. */
-template <int bytes>
-FGI_DEVICE void copy_async(uint32_t to, const void *from, bool wanted) {
-    if constexpr (bytes == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0)
-                     : "memory");
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(bytes),
-                     "r"(wanted ? bytes : 0)
-                     : "memory");
-}
-
-FGI_DEVICE void end_copy_group() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-/* Waits for all but the thread's latest `pending` groups of copies. */
-template <int most>
-FGI_DEVICE void await_copies(int pending = most) {
-    if (most == 0 || pending == most)
-        asm volatile("cp.async.wait_group %0;" ::"n"(most) : "memory");
-    else if constexpr (most > 0)
-        await_copies<most - 1>(pending);
-}
-
 /* Which way the sum runs through an operand's tile */
 enum Depth { ALONG_ROW, DOWN_COLUMN };
 
@@ -120,13 +95,17 @@ struct Sums {
     static FGI_DEVICE int row(int pair) { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + pair % 2 * 8; }
     static FGI_DEVICE int column(int pair) { return pair / 2 * 8 + threadIdx.x % 4 * 2; }
     FGI_DEVICE Pack<float, 2> pair(int i) const { return {values[2 * i], values[2 * i + 1]}; }
-    /* Keeps the compiler from moving a use of the values across the start or the end of the products. */
-    FGI_DEVICE void pin() {
-#pragma unroll
-        for (float &value : values)
-            asm volatile("" : "+f"(value)::"memory");
-    }
 };
+
+/* Keeps the compiler from moving a use of the values across the start or the end of the products. */
+template <int N, int count>
+FGI_DEVICE void pin(Sums<N> (&all)[count]) {
+#pragma unroll
+    for (Sums<N> &sums : all)
+#pragma unroll
+        for (float &value : sums.values)
+            asm volatile("" : "+f"(value)::"memory");
+}
 
 /* The order of calls: write tiles, publish, multiply, await. */
 template <class T, bool hopper>
