@@ -1,0 +1,51 @@
+/* Each way that a GPU runs a dense convolution, against the CPU. */
+#include "ops/compare.h"
+#include "support.h"
+#include <stdlib.h>
+
+static void expect_agreement(const char *types, const char *sets, const char *filter) {
+    const comparison_result result = compare_cases(&(comparison){"cuda", types, sets, filter, .extras = "twice"});
+    if (result.absent && !getenv("FG_TEST_NEEDS_GPU"))
+        cr_skip_test("no cuda here");
+    cr_expect_gt(result.comparisons, 0, "%s", filter);
+    cr_expect_eq(result.failures, 0, "%s", filter);
+}
+
+Test(cuda, conv_without_cudnn) {
+    setenv("FG_CUDNN", "0", 1);
+    expect_agreement("f32,tf32,bf16", "small,layers,medium:100", "dense");
+}
+
+Test(cuda, conv_without_hopper) {
+    setenv("FG_CUDA_PORTABLE", "1", 1);
+    expect_agreement("bf16,f16", "small,layers,medium:100,large", "dense,pointwise");
+}
+
+Test(cuda, conv_without_fused_kernels) {
+    setenv("FG_CUDA_PORTABLE", "75", 1);
+    expect_agreement("bf16,f16", "small,layers", "pointwise");
+}
+
+/* Rows, columns and depths that end inside a tile, and blocks that take several tiles */
+Test(cuda, conv_of_many_weights) {
+    static const char *const cases[] = {
+        "conv2d_fused x=7,264,37,37 out=520 kernel=1 norm relu6 measure running",
+        "conv2d_fused x=3,648,37,41 out=264 kernel=1 measure",
+        "conv2d_fused x=5,520,37,37 out=136 kernel=1 norm relu bias",
+        "conv2d_fused x=6,32,37,37 out=392 kernel=1 norm relu bias",
+    };
+    for (size_t i = 0; i < COUNT(cases); i++)
+        expect_agreement("bf16,f16", NULL, cases[i]);
+}
+
+/* The columns of a batch, those of one image, and Winograd's transforms outgrow the workspace. */
+Test(cuda, conv_in_pieces) {
+    static const char *const cases[] = {
+        "conv2d x=5,4,200,200 out=2 kernel=5 padding=2",
+        "conv2d x=2,4,900,500 out=4 groups=2 kernel=5,7 stride=3,1 padding=4,1 dilation=2,1",
+        "conv2d x=19,16,222,225 out=17 kernel=3 padding=0,2",
+    };
+    setenv("FG_CUDNN", "0", 1);
+    for (size_t i = 0; i < COUNT(cases); i++)
+        expect_agreement("f64,f32", NULL, cases[i]);
+}
