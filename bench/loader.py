@@ -86,7 +86,10 @@ def main() -> None:
             ours = theirs = 0.0
             for _ in range(args.rounds):
                 ours = max(
-                    ours, float(subprocess.check_output([args.program, folder, str(args.workers), str(args.batch)]))
+                    ours,
+                    float(
+                        subprocess.check_output([args.program.resolve(), folder, str(args.workers), str(args.batch)])
+                    ),
                 )
                 theirs = max(theirs, time_pytorch(Path(folder), args.workers, args.batch))
         figures = {"bits_per_pixel": bits, "fusegrad": ours, "pytorch": theirs, "ratio": ours / theirs}

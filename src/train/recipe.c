@@ -58,7 +58,7 @@ fg_status fg_adapt_recipe(fg_train_options *options, fg_dataset *train, bool pre
     if (!options->epochs)
         options->epochs = (int)ceil(pretrained ? clamp(15000 / count, 3, 20) : clamp(100000 / count, 10, 40));
     if (options->learning_rate == 0) {
-        const double per_128 = options->optimizer == FG_USE_ADAMW ? 0.004 : 0.12;
+        const double per_128 = options->optimizer == FG_USE_ADAMW ? 0.004 : pretrained ? 0.2 : 0.1;
         options->learning_rate = per_128 * options->batch / 128;
     }
     if (options->augment == FG_NO_AUGMENT && train->info.photos)
