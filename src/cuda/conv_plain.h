@@ -41,7 +41,7 @@ static inline bool fgi_allows_tensor_cores(const fgi_device *device, fg_dtype dt
 
 static inline void fgi_convert(fgi_device *device, fg_dtype to_type, void *to, fg_dtype from_type, const void *from,
                                int64_t count) {
-    const fgi_copy_args copy = {{1, count, {count}, {{1}, {1}}}, to_type, from_type, to, from};
+    const fgi_copy_args copy = {{1, count, {count}, {{1}, {1}}}, to_type, from_type, to, from, false};
     device->backend->copy(device, &copy);
 }
 

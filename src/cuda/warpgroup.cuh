@@ -15,6 +15,9 @@
 #else
 #define FGI_MMA 0
 #endif
+#if !FGI_WGMMA
+#pragma nv_diag_suppress declared_but_not_referenced /* the kernels that this architecture cannot run are empty */
+#endif
 
 namespace fgi {
 
