@@ -78,7 +78,7 @@ static long usable_cores(void) {
         const char *group = strstr(line, ":/");
         if (group && strncmp(line, "0::", 3) == 0)
             cores = within_quotas(cores, "/sys/fs/cgroup", group + 1, true);
-        else if (group && strstr(line, "cpu"))
+        else if (group && (strstr(line, ":cpu:") || strstr(line, ":cpu,") || strstr(line, ",cpu:")))
             cores = within_quotas(cores, "/sys/fs/cgroup/cpu", group + 1, false);
     }
     (void)fclose(groups);

@@ -40,21 +40,34 @@ typedef struct {
     const real *from;
     real *to;
     int64_t times;
+    bool adjoint; /* adds the repeats up */
 } repeat_job;
 
-static void repeat_task(const void *job, fgi_task task) {
-    const repeat_job j = *(const repeat_job *)job;
-    for (int64_t i = task.begin; i < task.end; i++)
-        for (int64_t k = 0; k < j.times; k += LANES) /* what spills is overwritten, but for the end of the task */
-            store_some(j.to + i * j.times + k, splat(j.from[i]), (task.end - i) * j.times - k);
+INLINE void repeat(const repeat_job *job, fgi_task task, int64_t times) {
+    const real *restrict from = job->from;
+    real *restrict to = job->to;
+    if (job->adjoint)
+        for (int64_t i = task.begin; i < task.end; i++) {
+            real sum = 0;
+            for (int64_t k = 0; k < times; k++)
+                sum += from[i * times + k];
+            to[i] = sum;
+        }
+    else
+        for (int64_t i = task.begin; i < task.end; i++)
+            for (int64_t k = 0; k < times; k++)
+                to[i * times + k] = from[i];
 }
 
-static void add_repeats_task(const void *job, fgi_task task) {
-    const repeat_job j = *(const repeat_job *)job;
-    for (int64_t first = task.begin; first < task.end; first += 256)
-        for (int64_t k = 0, end = lesser(first + 256, task.end); k < j.times; k++)
-            for (int64_t i = first; i < end; i++)
-                j.to[i] = j.from[i * j.times + k] + (k ? j.to[i] : 0);
+/* A short loop is vectorised only if its length is a constant. */
+static void repeat_task(const void *data, fgi_task task) {
+    const repeat_job *job = data;
+    switch (job->times) {
+    case 2: repeat(job, task, 2); break;
+    case 3: repeat(job, task, 3); break;
+    case 4: repeat(job, task, 4); break;
+    default: repeat(job, task, job->times); break;
+    }
 }
 
 static void convolve_repeated(fgi_device *device, const fgi_conv_args *a, bool backward) {
@@ -70,7 +83,8 @@ static void convolve_repeated(fgi_device *device, const fgi_conv_args *a, bool b
     if (reads_x && a->norm.mean)
         TUNED(affine_act_forward)(device, &norm);
     if (reads_x)
-        fgi_parallel(device, count, 4 * times, repeat_task, &(repeat_job){a->norm.mean ? normed : a->x, x, times});
+        fgi_parallel(device, count, 4 * times, repeat_task,
+                     &(repeat_job){a->norm.mean ? normed : a->x, x, times, false});
     fgi_conv_args plain = *a;
     plain.groups = plain.window.channels = a->out_channels;
     plain.norm = (fgi_norm){0};
@@ -79,7 +93,7 @@ static void convolve_repeated(fgi_device *device, const fgi_conv_args *a, bool b
     convolve(device, &plain, backward);
     if (!writes_dx || fg_error(device->context) != FG_OK)
         return;
-    fgi_parallel(device, count, 4 * times, add_repeats_task, &(repeat_job){dx, a->dx, times});
+    fgi_parallel(device, count, 4 * times, repeat_task, &(repeat_job){dx, a->dx, times, true});
     norm.y = NULL;
     if (a->norm.mean)
         TUNED(affine_act_backward)(device, &norm);

@@ -25,7 +25,8 @@ typedef struct {
     bool streamed; /* the result is too large for the caches, and nothing here reads it again */
 } sweep;
 
-/* What a kernel knows as it is compiled: the taps in a group, their stride, and the direction. */
+/* What a kernel knows as it is compiled: the taps in a group, the stride, and the direction. Backward with a stride
+ * of 2 needs the gaps at even places, as a kernel of 3 with a padding of 1 has them. */
 typedef struct {
     int taps, stride;
     bool backward;
@@ -85,8 +86,8 @@ INLINE void convolve_tile(const sweep *s, form f, int pixels, const real *from, 
 }
 
 INLINE void convolve_pixels(const sweep *s, form f, int pixels, int64_t row, int64_t column) {
-    const int64_t offset = (row * s->width + column) * s->x.channels + s->channels.first,
-                  whole = s->channels.count / LANES * LANES;
+    const int64_t offset = (row * s->width + column) * s->x.channels + s->channels.first;
+    const int64_t whole = s->channels.count / LANES * LANES;
     const real *from = s->ring + column * s->step, *x = f.backward && s->x.x ? s->x.x + offset : NULL;
     real *result = s->result ? s->result + offset : NULL;
     for (int64_t c = 0; c < whole; c += LANES)
