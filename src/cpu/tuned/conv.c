@@ -99,14 +99,53 @@ static void convolve_repeated(fgi_device *device, const fgi_conv_args *a, bool b
         TUNED(affine_act_backward)(device, &norm);
 }
 
-static bool has_multiplier(const fgi_conv_args *a) {
-    return a->groups > 1 && a->groups == a->window.channels && a->out_channels > a->groups;
+/* ---- Narrow groups: a few at a time make one group, whose weight is zero off its diagonal blocks ---- */
+
+/* How many groups fill a cache line together; 1 if they are wide enough, or do not divide well. */
+static int64_t groups_to_merge(const fgi_conv_args *a) {
+    const int64_t inputs = a->window.channels / a->groups;
+    for (int64_t count = 1; count * inputs <= 4 * (int64_t)LINE; count++)
+        if (a->groups % count == 0 && (count * inputs >= LINE || count == a->groups))
+            return count;
+    return 1;
+}
+
+static void convolve_merged(fgi_device *device, const fgi_conv_args *a, bool backward, int64_t count) {
+    const int64_t inputs = a->window.channels / a->groups, outputs = a->out_channels / a->groups;
+    const int64_t taps = tap_count(&a->window), rows = a->out_channels * taps;
+    const size_t row_bytes = (size_t)inputs * sizeof(real);
+    const parts weights = new_parts(device, 2, rows * count * inputs);
+    if (!weights.data)
+        return;
+    real *weight = part(weights, 0), *d_weight = backward && a->d_weight ? part(weights, 1) : NULL;
+    clear(weight, weights.size);
+    for (int64_t row = 0; a->weight && row < rows; row++)
+        memcpy(weight + (row * count + row / taps / outputs % count) * inputs, (const real *)a->weight + row * inputs,
+               row_bytes);
+    fgi_conv_args merged = *a;
+    merged.groups /= count;
+    merged.weight = weight;
+    merged.d_weight = d_weight;
+    convolve(device, &merged, backward);
+    for (int64_t row = 0; d_weight && row < rows; row++)
+        memcpy((real *)a->d_weight + row * inputs, d_weight + (row * count + row / taps / outputs % count) * inputs,
+               row_bytes);
+}
+
+static void convolve_any(fgi_device *device, const fgi_conv_args *a, bool backward) {
+    const bool depthwise = a->groups == a->window.channels;
+    if (depthwise && a->groups > 1 && a->out_channels > a->groups)
+        convolve_repeated(device, a, backward);
+    else if (!depthwise && groups_to_merge(a) > 1)
+        convolve_merged(device, a, backward, groups_to_merge(a));
+    else
+        convolve(device, a, backward);
 }
 
 void TUNED(conv_forward)(fgi_device *device, const fgi_conv_args *a) {
-    (has_multiplier(a) ? convolve_repeated : convolve)(device, a, false);
+    convolve_any(device, a, false);
 }
 
 void TUNED(conv_backward)(fgi_device *device, const fgi_conv_args *a) {
-    (has_multiplier(a) ? convolve_repeated : convolve)(device, a, true);
+    convolve_any(device, a, true);
 }

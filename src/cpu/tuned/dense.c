@@ -147,10 +147,11 @@ static forward_space lay_out_forward(const conv_job *job, real *workspace) {
     return s;
 }
 
-static void forward_cell(const conv_job *job, int64_t index, int thread) {
+static void forward_task(const void *data, fgi_task task) {
+    const conv_job *job = data;
     const fgi_conv_args *a = job->args;
-    const cell at = cell_of(&job->plan, index);
-    const forward_space s = lay_out_forward(job, part(job->workspace, thread));
+    const cell at = cell_of(&job->plan, task.index);
+    const forward_space s = lay_out_forward(job, part(job->workspace, task.thread));
     const int64_t inputs = a->window.channels / a->groups;
     const columns block = {s.columns, s.pitch, {at.group * inputs, inputs}};
     const strided weight = {(const real *)a->weight + at.channels.first * s.depth, 1, s.depth};
@@ -251,10 +252,11 @@ static void scatter(const conv_job *job, const cell *at, int64_t first, int64_t 
     through_norm(&job->sums, at, &job->x, a->dx, first / outputs * inputs, finished * inputs);
 }
 
-static void backward_cell(const conv_job *job, int64_t index, int thread) {
+static void backward_task(const void *data, fgi_task task) {
+    const conv_job *job = data;
     const fgi_conv_args *a = job->args;
-    const cell at = cell_of(&job->plan, index);
-    const backward_space s = lay_out_backward(job, part(job->workspace, thread));
+    const cell at = cell_of(&job->plan, task.index);
+    const backward_space s = lay_out_backward(job, part(job->workspace, task.thread));
     const bool in_place = a->dx && is_pointwise(&a->window);
     const columns block = {s.columns, s.pitch, at.channels};
     const columns d_block = {s.columns + BLOCK_PIXELS * s.pitch, s.pitch, at.channels};
@@ -278,25 +280,6 @@ static void backward_cell(const conv_job *job, int64_t index, int thread) {
         move_weight(job, &at, &s, NULL, d_weight_of(job, at.range));
 }
 
-static void dense_task(const void *data, fgi_task task) {
-    const conv_job *job = data;
-    for (int64_t index = task.begin; index < task.end; index++)
-        (job->backward ? backward_cell : forward_cell)(job, index, task.thread);
-}
-
-/* Narrow groups share cache lines, which threads would fight over. So a task then takes all the groups of a range. */
-static grid plan_groups(const fgi_device *device, grid_request request) {
-    const int64_t groups = request.groups;
-    if (request.channels >= LINE || request.units < device->threads)
-        return plan_grid(device, request);
-    request.groups = 1;
-    request.cost *= (double)groups;
-    grid plan = plan_grid(device, request);
-    plan.groups = groups;
-    plan.split.items *= groups;
-    return plan;
-}
-
 void dense_conv(fgi_device *device, const conv_job *given) {
     conv_job job = *given;
     const fgi_conv_args *a = job.args;
@@ -305,13 +288,13 @@ void dense_conv(fgi_device *device, const conv_job *given) {
     if (job.backward) {
         const int64_t unit = pixels_per_unit(a), grain = taps > 1 ? LINE : PANEL;
 
-        job.plan = plan_groups(device,
-                               (grid_request){pixels / unit, a->groups, inputs, WIDEST / taps, grain, 24 / (double)unit,
-                                              4 / (double)taps, (double)(unit * taps * (outputs + 8)) / 8});
-        run_conv(device, &job, lay_out_backward(&job, NULL).size, dense_task);
+        job.plan =
+            plan_grid(device, (grid_request){pixels / unit, a->groups, inputs, WIDEST / taps, grain, 24 / (double)unit,
+                                             4 / (double)taps, (double)(unit * taps * (outputs + 8)) / 8});
+        run_conv(device, &job, lay_out_backward(&job, NULL).size, backward_task);
     } else {
-        job.plan = plan_groups(device, (grid_request){pixels, a->groups, outputs, WIDEST, PANEL, 16, 6,
-                                                      (double)(taps * inputs + 16) / 16});
-        run_conv(device, &job, lay_out_forward(&job, NULL).size, dense_task);
+        job.plan = plan_grid(device, (grid_request){pixels, a->groups, outputs, WIDEST, PANEL, 16, 6,
+                                                    (double)(taps * inputs + 16) / 16});
+        run_conv(device, &job, lay_out_forward(&job, NULL).size, forward_task);
     }
 }
