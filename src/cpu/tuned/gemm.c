@@ -81,6 +81,8 @@ void gemm(const product *whole) {
 /* Up to LANES columns, each of which is contiguous in from. */
 static void pack_columns(real *to, int64_t pitch, strided from, int64_t k, int64_t columns) {
     for (int64_t i = 0; i < k; i += LANES) {
+        UNROLLED (line, (LANES * LANES + LINE - 1) / LINE) /* the next columns, in the order of memory */
+            prefetch(from.data, LANES * (from.column + i) + line * LINE);
         vec block[LANES];
         UNROLLED (j, LANES)
             block[j] = j < columns ? load_some(from.data + j * from.column + i, k - i) : splat(0);
