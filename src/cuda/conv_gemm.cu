@@ -159,84 +159,17 @@ class GemmConv {
     }
 };
 
-void run(fgi_device *device, const fgi_conv_args &args) {
-    const GemmConv conv(device, args);
-    if (fg_error(device->context) != FG_OK || !fgi_cuda_gemm_begin(device))
-        return;
-    if (args.z)
-        conv.forward();
-    if (args.d_weight)
-        conv.weight_gradient();
-    if (args.dx)
-        conv.input_gradient();
-}
-
-/* An array [outer, middle, inner], and its twin in scratch memory with the first and last axes made longer */
-struct Padding {
-    fgi_device *device;
-    fg_dtype dtype;
-    int64_t outer, middle, inner, padded_outer, padded_inner;
-
-    bool is_none() const { return outer == padded_outer && inner == padded_inner; }
-    int64_t padded_count() const { return padded_outer * middle * padded_inner; }
-    void *make_room(void *array) const {
-        return !array || is_none() ? array : fgi_scratch(device, padded_count() * fg_dtype_size(dtype));
-    }
-    const void *pad(const void *array) const {
-        void *const padded = make_room((void *)array);
-        if (padded != array) {
-            device->backend->fill(device, dtype, padded, padded_count(), 0);
-            copy(padded, padded_inner, array, inner);
-        }
-        return padded;
-    }
-    void cut(void *array, const void *padded) const {
-        if (padded != array)
-            copy(array, inner, padded, padded_inner);
-    }
-    void copy(void *to, int64_t to_pitch, const void *from, int64_t from_pitch) const {
-        const fgi_walk walk = {2, outer * middle * inner, {outer * middle, inner}, {{to_pitch, 1}, {from_pitch, 1}}};
-        const fgi_copy_args copying = {walk, dtype, dtype, to, from, false};
-        device->backend->copy(device, &copying);
-    }
-};
-
-/* im2col and cuBLAS's tensor-core kernels are fast on rows of a multiple of 16 bytes, so channels of zeros are added.
- */
-void run_padded(fgi_device *device, const fgi_conv_args &args) {
-    const int64_t pack = 16 / fg_dtype_size(args.dtype), in = args.window.channels, out = args.out_channels;
-    const int64_t pixels_in = fgi_pixels_in(&args.window), pixels_out = fgi_pixels_out(&args.window);
-    fgi_conv_args padded = args;
-    padded.window.channels = ceil_div(in, pack) * pack;
-    padded.out_channels = ceil_div(out, pack) * pack;
-    const Padding x = {device, args.dtype, pixels_in, 1, in, pixels_in, padded.window.channels};
-    const Padding z = {device, args.dtype, pixels_out, 1, out, pixels_out, padded.out_channels};
-    const Padding weight = {device, args.dtype, out, fgi_conv_depth(&args) / in, in, z.padded_inner, x.padded_inner};
-    Padding d_weight = weight;
-    d_weight.dtype = FG_F32;
-
-    padded.x = x.pad(args.z || args.d_weight ? args.x : nullptr);
-    padded.weight = weight.pad(args.z || args.dx ? args.weight : nullptr);
-    padded.dz = z.pad(args.z ? nullptr : args.dz);
-    padded.z = z.make_room(args.z);
-    padded.d_weight = d_weight.make_room(args.d_weight);
-    padded.dx = x.make_room(args.dx);
-    run(device, padded);
-    z.cut(args.z, padded.z);
-    d_weight.cut(args.d_weight, padded.d_weight);
-    x.cut(args.dx, padded.dx);
-}
-
 } // namespace
 } // namespace fgi
 
 void fgi_gemm_conv(fgi_device *device, const fgi_conv_args *args) {
-    /* Padding takes launches, which a small product cannot repay. */
-    const double products = (double)fgi_pixels_out(&args->window) * args->out_channels * fgi_conv_depth(args);
-    const bool gains =
-        fgi_allows_tensor_cores(device, args->dtype) || (args->dtype == FG_F32 && !fgi_is_pointwise(&args->window));
-    if (args->groups == 1 && gains && products >= 1 << 24)
-        fgi::run_padded(device, *args);
-    else
-        fgi::run(device, *args);
+    const fgi::GemmConv conv(device, *args);
+    if (fg_error(device->context) != FG_OK || !fgi_cuda_gemm_begin(device))
+        return;
+    if (args->z)
+        conv.forward();
+    if (args->d_weight)
+        conv.weight_gradient();
+    if (args->dx)
+        conv.input_gradient();
 }

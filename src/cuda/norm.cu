@@ -1,5 +1,6 @@
 /* Batch norm's two halves as passes of their own. */
 #include "columns.cuh"
+#include "dither.cuh"
 #include "norm.cuh"
 #include "partials.cuh"
 #include "prefetch.cuh"
@@ -28,23 +29,11 @@ FGI_DEVICE void share(const Columns<N> &columns, Coefficients (&own)[N], Make ma
         own[i] = shared[i][threadIdx.x];
 }
 
-/* Rounds to a 16-bit type, away from 0 with the chance that makes the result right on average: see fgi_moments.
- * The dice are a hash of the offset, so every run gives the same bits. */
-template <class T, int N>
-FGI_DEVICE Pack<Wide<T>, N> round_at_random(Pack<Wide<T>, N> values, int64_t at) {
-    if constexpr (sizeof(T) == 2) {
-        constexpr int dropped_bits = std::is_same_v<T, bf16> ? 16 : 13;
-        constexpr uint32_t golden = 0x9E3779B9u;
-        uint32_t dice = (uint32_t)at * golden;
-        dice = (dice ^ dice >> 15) * 0x85EBCA6Bu;
-        dice = (dice ^ dice >> 13) * 0xC2B2AE35u;
-#pragma unroll
-        for (int i = 0; i < N; i++, dice += golden) {
-            const uint32_t bits = __float_as_uint(values[i]) + (dice >> (32 - dropped_bits));
-            values[i] = isnan(values[i]) ? values[i] : __uint_as_float(bits >> dropped_bits << dropped_bits);
-        }
-    }
-    return values;
+/* The offsets down a column are multiples of the channel count, which would spoil the dither's even spread. */
+FGI_DEVICE uint32_t scramble(int64_t at) {
+    uint32_t bits = (uint32_t)at * 0x9E3779B9u;
+    bits = (bits ^ bits >> 15) * 0x85EBCA6Bu;
+    return bits ^ bits >> 13;
 }
 
 template <class W, int N>
@@ -125,7 +114,7 @@ __global__ void __launch_bounds__(column_threads)
 #pragma unroll
             for (int i = 0; i < N; i++)
                 dz[i] = folds[i](dz[i], z[i]);
-            store_wide((T *)args.dx + at, round_at_random<T>(dz, at));
+            store_pack((T *)args.dx + at, narrow_dithered<T>(dz, scramble(at)));
         });
 }
 
