@@ -12,7 +12,7 @@
 enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
 
 static void cpu_close(fgi_device *device) {
-    (void)device;
+    free(device->state);
 }
 
 static void *cpu_allocate(fgi_device *device, size_t bytes) {
@@ -121,7 +121,12 @@ void fgi_cpu_open(fgi_device *device) {
         fg_fail(device->context, FG_UNSUPPORTED, "open: FG_CPU_ISA asks for %s, which this processor lacks", isa->name);
         return;
     }
-    device->state = (void *)isa->kernels;
+    fgi_cpu_state *state = device->state = calloc(1, sizeof *state);
+    if (!state) {
+        fg_fail(device->context, FG_NO_MEMORY, "open: out of host memory");
+        return;
+    }
+    state->kernels = isa->kernels;
     device->backend = &cpu_backend;
     device->alignment = CACHE_LINE;
     (void)snprintf(device->name, sizeof device->name, "CPU, %d thread%s, %s", device->threads,

@@ -2,7 +2,8 @@
 #include "kernels.h"
 
 static const fgi_kernel_set *set_for(const fgi_device *device, fg_dtype dtype) {
-    return !device->state || dtype == FG_F32 ? device->state : dtype == FG_F64 ? &fgi_f64_set : &fgi_narrow_set;
+    const fgi_kernel_set *single = ((const fgi_cpu_state *)device->state)->kernels;
+    return !single || dtype == FG_F32 ? single : dtype == FG_F64 ? &fgi_f64_set : &fgi_narrow_set;
 }
 
 #define ENTRY_POINT(name, family)                                                                                      \

@@ -61,7 +61,11 @@ typedef struct {
 /* The first three are f32. fgi_narrow_set, for bf16 and f16, has only the kernels that are worth a conversion. */
 extern const fgi_kernel_set fgi_avx512_set, fgi_avx2_set, fgi_baseline_set, fgi_f64_set, fgi_narrow_set;
 
-/* A CPU's device->state points to the f32 set that it runs, or is NULL for the reference. */
+/* A CPU's device->state */
+typedef struct {
+    const fgi_kernel_set *kernels; /* the f32 set that it runs; NULL for the reference */
+    fgi_crowding crowding;
+} fgi_cpu_state;
 
 void fgi_cpu_update(fgi_device *device, const fgi_update_args *args);
 void fgi_cpu_binary(fgi_device *device, const fgi_binary_args *args);

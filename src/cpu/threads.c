@@ -1,6 +1,8 @@
 #include "threads.h"
+#include "kernels.h"
 
 #include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,7 +18,8 @@ fgi_split fgi_split_work(const fgi_device *device, int64_t items, int64_t cost) 
     int64_t tasks = greater(lesser(worthwhile, most), 1);
     if (tasks > device->threads)
         tasks -= tasks % device->threads;
-    return (fgi_split){items, tasks, tasks > 1 ? device->threads : 1};
+    fgi_cpu_state *state = device->state;
+    return (fgi_split){items, tasks, tasks > 1 ? device->threads : 1, &state->crowding};
 }
 
 static fgi_task task_of(fgi_split split, int64_t index, int thread) {
@@ -25,12 +28,39 @@ static fgi_task task_of(fgi_split split, int64_t index, int thread) {
     return (fgi_task){index, begin, begin + size + (index < longer), thread};
 }
 
+#ifdef _OPENMP
+
+static const double least_stall = 0.001, decision_time = 0.1, rest_time = 2;
+
+static void run_on_threads(fgi_split split, void (*run)(const void *job, fgi_task task), const void *job) {
+    fgi_crowding *crowding = split.crowding;
+    const double start = omp_get_wtime();
+    const bool resting = start < crowding->rest_until;
+    double quickest = HUGE_VAL; /* of thread 0's tasks */
+#pragma omp parallel for schedule(dynamic) num_threads(split.threads - resting)
+    for (int64_t index = 0; index < split.tasks; index++) {
+        const int thread = omp_get_thread_num();
+        const double before = omp_get_wtime();
+        run(job, task_of(split, index, thread));
+        if (thread == 0)
+            quickest = fmin(quickest, omp_get_wtime() - before);
+    }
+    if (resting)
+        return;
+    const double end = omp_get_wtime();
+    const double stall = end - start - quickest * (double)divide_up(split.tasks, split.threads - 1);
+    crowding->spent += end - start;
+    crowding->lost += stall > least_stall ? stall : 0;
+    if (crowding->spent > decision_time)
+        *crowding = (fgi_crowding){.rest_until = crowding->lost > crowding->spent / 3 ? end + rest_time : 0};
+}
+
+#endif
+
 void fgi_run_tasks(fgi_split split, void (*run)(const void *job, fgi_task task), const void *job) {
 #ifdef _OPENMP
     if (split.threads > 1) {
-#pragma omp parallel for schedule(dynamic) num_threads(split.threads)
-        for (int64_t index = 0; index < split.tasks; index++)
-            run(job, task_of(split, index, omp_get_thread_num()));
+        run_on_threads(split, run, job);
         return;
     }
 #endif

@@ -27,9 +27,17 @@ typedef struct {
     int thread;
 } fgi_task;
 
+/* A thread that shares its core with another program is put to sleep for milliseconds, and the others wait for it at
+ * the end of each kernel. While that costs more than the thread gives, it rests. Times are in seconds. */
+typedef struct {
+    double spent, lost; /* on parallel work since the last decision; of that, beyond what a thread less would take */
+    double rest_until;
+} fgi_crowding;
+
 typedef struct {
     int64_t items, tasks;
     int threads;
+    fgi_crowding *crowding;
 } fgi_split;
 
 /* cost is that of an item, in elements read or written; a multiply-add in a matrix product counts as 1/16.

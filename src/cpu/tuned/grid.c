@@ -5,7 +5,8 @@ enum { MOST_WAVES = 4, MOST_EXTRA_SLICES = 64 };
 /* Tries each number of slices, with enough ranges to give each thread one task, two tasks, and so on. */
 grid plan_grid(const fgi_device *device, grid_request r) {
     const double total = (double)r.groups * ((double)r.units + r.unit_overhead) * (double)r.channels * r.cost;
-    const int threads = fgi_split_work(device, (int64_t)fmin(total, 0x1p60) + 1, 1).threads;
+    const fgi_split whole = fgi_split_work(device, (int64_t)fmin(total, 0x1p60) + 1, 1);
+    const int threads = whole.threads;
     const int64_t grains = divide_up(r.channels, r.grain), fewest = divide_up(grains, greater(r.widest / r.grain, 1));
     const int64_t most = threads > 1 ? lesser(grains, fewest + MOST_EXTRA_SLICES) : fewest;
     grid best = {0};
@@ -23,8 +24,13 @@ grid plan_grid(const fgi_device *device, grid_request r) {
                 turns * ((double)divide_up(r.units, ranges) + r.unit_overhead) * ((double)width + r.channel_overhead);
             if (time < best_time) {
                 best_time = time;
-                best = (grid){
-                    r.units, r.groups, r.channels, ranges, slices, width, {tasks, tasks, tasks > 1 ? threads : 1}};
+                best = (grid){r.units,
+                              r.groups,
+                              r.channels,
+                              ranges,
+                              slices,
+                              width,
+                              {tasks, tasks, tasks > 1 ? threads : 1, whole.crowding}};
             }
         }
     }
