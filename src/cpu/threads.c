@@ -30,7 +30,7 @@ static fgi_task task_of(fgi_split split, int64_t index, int thread) {
 
 #ifdef _OPENMP
 
-static const double least_stall = 0.001, decision_time = 0.1, rest_time = 2;
+static const double least_stall = 0.001, decision_time = 0.3, rest_time = 2;
 
 static void run_on_threads(fgi_split split, void (*run)(const void *job, fgi_task task), const void *job) {
     fgi_crowding *crowding = split.crowding;
