@@ -124,6 +124,23 @@ DeviceTest(gradcheck, passes_dropout_and_leaves_everything_as_it_was) {
     cr_expect(!fg_is_tensor(fg_grad(x)));
 }
 
+/* Exactly 0, with a gradient that is 0 but for rounding. */
+static fg_tensor cancelled(fg_tensor x) {
+    const fg_tensor once = fg_add(fg_scale(x, 0.1), fg_scale(x, 0.7));
+    return fg_sub(once, fg_add(fg_scale(x, 0.1), fg_scale(x, 0.7)));
+}
+
+static fg_tensor leaky_zero(fg_tensor x) {
+    return fg_sub(x, fg_detach(x));
+}
+
+DeviceTest(gradcheck, a_function_that_is_zero_everywhere_passes_unless_its_gradient_is_not) {
+    const fg_tensor x = inputs_at(fg, 1);
+    cr_expect_eq(fg_gradcheck(spoilt, 1, &x, FG_GRADCHECK(.user = &(trial){cancelled, RIGHT})), FG_OK);
+    fg_gradcheck(spoilt, 1, &x, FG_GRADCHECK(.user = &(trial){leaky_zero, RIGHT}));
+    expect_error(fg, FG_INVALID, "finite differences 0");
+}
+
 static fg_tensor detached(fg_tensor x) {
     return fg_detach(x);
 }

@@ -157,7 +157,8 @@ static estimate difference(checker *c, const subject *s, double h) {
         evaluate_at(c, s->input, s->moved, side > 0 ? c->above : c->below);
     }
     const double epsilon = c->dtype == FG_F32 ? FLT_EPSILON : DBL_EPSILON;
-    e.rounding = c->typical_output * 4 * epsilon / h;
+    /* A result of all zeros is what is left of terms that cancelled, which are taken to be of the input's size. */
+    e.rounding = (c->typical_output > 0 ? c->typical_output : s->typical_value) * 4 * epsilon / h;
     for (int64_t k = 0; k < c->size; k++) {
         const double y = c->centre[k], up = c->above[k], down = c->below[k];
         if (up == down && (up == y || !isfinite(y)))
