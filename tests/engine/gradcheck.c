@@ -124,14 +124,13 @@ DeviceTest(gradcheck, passes_dropout_and_leaves_everything_as_it_was) {
     cr_expect(!fg_is_tensor(fg_grad(x)));
 }
 
-/* Exactly 0, with a gradient that is 0 but for rounding. */
-static fg_tensor cancelled(fg_tensor x) {
-    const fg_tensor once = fg_add(fg_scale(x, 0.1), fg_scale(x, 0.7));
-    return fg_sub(once, fg_add(fg_scale(x, 0.1), fg_scale(x, 0.7)));
-}
-
 static fg_tensor leaky_zero(fg_tensor x) {
     return fg_sub(x, fg_detach(x));
+}
+
+/* Exactly 0, with a gradient of the size that rounding leaves where terms cancel. */
+static fg_tensor cancelled(fg_tensor x) {
+    return fg_scale(leaky_zero(x), 6e-15);
 }
 
 DeviceTest(gradcheck, a_function_that_is_zero_everywhere_passes_unless_its_gradient_is_not) {
