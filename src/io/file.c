@@ -24,7 +24,7 @@ void fgi_report_file(fg_context *fg, fg_status status, const char *path, const c
     vsnprintf(message + used, sizeof message - used, format, arguments);
     va_end(arguments);
     for (char *c = message; *c; c++)
-        if ((unsigned char)*c < ' ' || *c == 0x7F)
+        if (fgi_is_control(*c))
             *c = '?';
     fg_fail(fg, status, "%s", message);
 }

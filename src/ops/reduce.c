@@ -75,8 +75,6 @@ static void reduce_forward(fg_node *node, const fg_tensor in[], fg_tensor out[],
     }
 }
 
-static fg_tensor reduce_over(const char *name, fg_tensor x, const reduce_attrs *attrs);
-
 /* Each element of a sum gets the sum's gradient. A maximum's is shared among the elements that equal it. */
 static void reduce_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
     const reduce_attrs *reduce = attrs;

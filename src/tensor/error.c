@@ -38,7 +38,7 @@ fg_tensor fg_fail(fg_context *fg, fg_status status, const char *format, ...) {
     }
     /* A message can quote a file, whose control characters must not reach a terminal. */
     for (size_t i = 0; message && i < length; i++)
-        if (((unsigned char)message[i] < ' ' && message[i] != '\n' && message[i] != '\t') || message[i] == 0x7F)
+        if (fgi_is_control(message[i]) && message[i] != '\n' && message[i] != '\t')
             message[i] = '?';
     free(fg->message);
     fg->message = message;

@@ -27,6 +27,11 @@ void fgi_disown(fg_context *fg, fgi_owned *link);
 void *fgi_calloc(fg_context *fg, size_t count, size_t size);
 char *fgi_strdup(fg_context *fg, const char *text);
 
+/* Text from a file must not steer a terminal. Unlike iscntrl, this does not depend on the locale. */
+static inline bool fgi_is_control(char c) {
+    return (unsigned char)c < ' ' || c == 0x7F;
+}
+
 /* "[2,3,4]", for a message: FGI_SHAPE_TEXT(shape) lasts until the end of the statement. */
 typedef struct {
     char text[FG_MAX_RANK * 21 + 3];

@@ -11,7 +11,7 @@ static void put_label_text(FILE *out, const char *text) {
         else if (*text == '&')
             fputs("&amp;", out);
         else
-            fputc((unsigned char)*text < ' ' || *text == 0x7F ? '?' : *text, out);
+            fputc(fgi_is_control(*text) ? '?' : *text, out);
 }
 
 /* A node holds no values, so look for a tensor that still has this one: behind a handle, or saved. */

@@ -18,7 +18,7 @@ fg_status fgi_finish_stream(fg_context *fg, const char *call, FILE *out) {
 
 void fgi_put_text(FILE *out, const char *text) {
     for (; *text; text++)
-        fputc((unsigned char)*text < ' ' || *text == 0x7F ? '?' : *text, out);
+        fputc(fgi_is_control(*text) ? '?' : *text, out);
 }
 
 void fgi_put_padded(FILE *out, const char *text, int width) {
