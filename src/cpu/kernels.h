@@ -83,14 +83,6 @@ static inline int64_t tap_input(const fgi_axis *axis, int64_t output, int64_t ta
     return input >= 0 && input < axis->in ? input : -1;
 }
 
-static inline int64_t input_pixels(const fgi_window *window) {
-    return window->batch * window->h.in * window->w.in;
-}
-
-static inline int64_t output_pixels(const fgi_window *window) {
-    return window->batch * window->h.out * window->w.out;
-}
-
 static inline int64_t tap_count(const fgi_window *window) {
     return (int64_t)window->h.kernel * window->w.kernel;
 }

@@ -9,10 +9,6 @@ typedef struct {
     fgi_copy_args back[2];
 } conversion;
 
-static fgi_copy_args cast(fg_dtype to_type, void *to, fg_dtype from_type, const void *from, int64_t count) {
-    return (fgi_copy_args){{1, count, {count}, {{1}, {1}}}, to_type, from_type, to, from, false};
-}
-
 static void *twin(conversion *c, const void *array, int64_t count) {
     void *wide = array && !c->failed ? fgi_scratch(c->device, (size_t)count * sizeof(float)) : NULL;
     c->failed |= array && !wide;
@@ -21,7 +17,7 @@ static void *twin(conversion *c, const void *array, int64_t count) {
 
 /* Both give NULL for NULL. */
 static void *input(conversion *c, const void *array, int64_t count) {
-    const fgi_copy_args copy = cast(FG_F32, twin(c, array, count), c->dtype, array, count);
+    const fgi_copy_args copy = fgi_conversion(FG_F32, twin(c, array, count), c->dtype, array, count);
     if (copy.to)
         fgi_cpu_copy(c->device, &copy);
     return copy.to;
@@ -30,7 +26,7 @@ static void *input(conversion *c, const void *array, int64_t count) {
 static void *output(conversion *c, void *array, int64_t count) {
     void *wide = twin(c, array, count);
     if (wide)
-        c->back[c->outputs++] = cast(c->dtype, array, FG_F32, wide, count);
+        c->back[c->outputs++] = fgi_conversion(c->dtype, array, FG_F32, wide, count);
     return wide;
 }
 
@@ -61,8 +57,8 @@ static int64_t matrix_extent(const fgi_matrix *matrix, int64_t batch, int64_t ro
 
 #define ALL (a.rows * a.channels)
 #define HALVES (a.split ? 2 * ALL : ALL)
-#define IMAGE (input_pixels(&a.window) * a.window.channels)
-#define OUTPUTS(each) (output_pixels(&a.window) * (each))
+#define IMAGE (fgi_pixels_in(&a.window) * a.window.channels)
+#define OUTPUTS(each) (fgi_pixels_out(&a.window) * (each))
 #define KERNELS OUTPUTS(a.groups *tap_count(&a.window))
 
 // clang-format off
@@ -83,7 +79,7 @@ NARROW(matmul, matmul,
 static void measured_conv_forward(fgi_device *device, const fgi_conv_args *a) {
     conv_forward(device, a);
     if (a->moments.mean && fg_error(device->context) == FG_OK)
-        moments_forward(device, &(fgi_moments_args){a->dtype, output_pixels(&a->window), a->out_channels, a->z,
+        moments_forward(device, &(fgi_moments_args){a->dtype, fgi_pixels_out(&a->window), a->out_channels, a->z,
                                                     .moments = a->moments});
 }
 

@@ -20,14 +20,6 @@ static inline int64_t fgi_conv_depth(const fgi_conv_args *args) {
     return (int64_t)args->window.h.kernel * args->window.w.kernel * (args->window.channels / args->groups);
 }
 
-static inline int64_t fgi_pixels_in(const fgi_window *window) {
-    return window->batch * window->h.in * window->w.in;
-}
-
-static inline int64_t fgi_pixels_out(const fgi_window *window) {
-    return window->batch * window->h.out * window->w.out;
-}
-
 /* Is the image its own matrix of columns? */
 static inline bool fgi_is_pointwise(const fgi_window *window) {
     const fgi_axis h = window->h, w = window->w;
@@ -41,7 +33,7 @@ static inline bool fgi_allows_tensor_cores(const fgi_device *device, fg_dtype dt
 
 static inline void fgi_convert(fgi_device *device, fg_dtype to_type, void *to, fg_dtype from_type, const void *from,
                                int64_t count) {
-    const fgi_copy_args copy = {{1, count, {count}, {{1}, {1}}}, to_type, from_type, to, from, false};
+    const fgi_copy_args copy = fgi_conversion(to_type, to, from_type, from, count);
     device->backend->copy(device, &copy);
 }
 

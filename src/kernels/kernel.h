@@ -38,4 +38,19 @@ typedef struct {
     fgi_axis h, w;
 } fgi_window;
 
+FGI_INLINE int64_t fgi_pixels_in(const fgi_window *window) {
+    return window->batch * window->h.in * window->w.in;
+}
+
+FGI_INLINE int64_t fgi_pixels_out(const fgi_window *window) {
+    return window->batch * window->h.out * window->w.out;
+}
+
+/* The copy of count dense elements from one type to another */
+static inline fgi_copy_args fgi_conversion(fg_dtype to_type, void *to, fg_dtype from_type, const void *from,
+                                           int64_t count) {
+    const fgi_copy_args copy = {{1, count, {count}, {{1}, {1}}}, to_type, from_type, to, from, false};
+    return copy;
+}
+
 #endif

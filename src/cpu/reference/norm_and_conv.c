@@ -130,11 +130,11 @@ void fgi_reference_affine_act_backward(fgi_device *device, const fgi_affine_act_
 /* ---- The convolution, between the two halves above ---- */
 
 static fgi_affine_act_args input_half(const fgi_conv_args *a) {
-    return (fgi_affine_act_args){a->dtype, input_pixels(&a->window), a->window.channels, a->x, .norm = a->norm};
+    return (fgi_affine_act_args){a->dtype, fgi_pixels_in(&a->window), a->window.channels, a->x, .norm = a->norm};
 }
 
 static fgi_moments_args output_half(const fgi_conv_args *a) {
-    return (fgi_moments_args){a->dtype, output_pixels(&a->window), a->out_channels, a->z, a->moments, a->dz, NULL};
+    return (fgi_moments_args){a->dtype, fgi_pixels_out(&a->window), a->out_channels, a->z, a->moments, a->dz, NULL};
 }
 
 /* Zeros if backward was given no x. */
@@ -152,7 +152,7 @@ void fgi_reference_conv_forward(fgi_device *device, const fgi_conv_args *a) {
     const double *x = normed_input(device, a);
     if (!x)
         return;
-    for (int64_t pixel = 0; pixel < output_pixels(&a->window); pixel++)
+    for (int64_t pixel = 0; pixel < fgi_pixels_out(&a->window); pixel++)
         for (int64_t o = 0; o < a->out_channels; o++) {
             const int64_t group = o / (a->out_channels / a->groups);
             double sum = a->bias ? get(wide, a->bias, o) : 0;

@@ -4,7 +4,7 @@
 void fgi_reference_involution_forward(fgi_device *device, const fgi_involution_args *a) {
     (void)device;
     const int64_t channels = a->window.channels, taps = tap_count(&a->window);
-    for (int64_t pixel = 0; pixel < output_pixels(&a->window); pixel++)
+    for (int64_t pixel = 0; pixel < fgi_pixels_out(&a->window); pixel++)
         for (int64_t c = 0; c < channels; c++) {
             const int64_t kernel = (pixel * a->groups + c / (channels / a->groups)) * taps;
             double sum = a->bias ? get(fgi_wide_type(a->dtype), a->bias, c) : 0;
@@ -18,8 +18,8 @@ void fgi_reference_involution_forward(fgi_device *device, const fgi_involution_a
 }
 
 void fgi_reference_involution_backward(fgi_device *device, const fgi_involution_args *a) {
-    const int64_t channels = a->window.channels, taps = tap_count(&a->window), pixels = output_pixels(&a->window);
-    double *dx = zeros(device, input_pixels(&a->window) * channels);
+    const int64_t channels = a->window.channels, taps = tap_count(&a->window), pixels = fgi_pixels_out(&a->window);
+    double *dx = zeros(device, fgi_pixels_in(&a->window) * channels);
     double *d_kernels = zeros(device, pixels * a->groups * taps);
     if (!dx || !d_kernels)
         return;
@@ -34,14 +34,14 @@ void fgi_reference_involution_backward(fgi_device *device, const fgi_involution_
                 d_kernels[k] += a->d_kernels ? dy * get(a->dtype, a->x, i) : 0;
             }
         }
-    put_all(a->dtype, a->dx, dx, input_pixels(&a->window) * channels);
+    put_all(a->dtype, a->dx, dx, fgi_pixels_in(&a->window) * channels);
     put_all(a->dtype, a->d_kernels, d_kernels, pixels * a->groups * taps);
 }
 
 void fgi_reference_im2col(fgi_device *device, const fgi_im2col_args *a) {
     (void)device;
     const int64_t channels = a->window.channels, taps = tap_count(&a->window);
-    for (int64_t i = 0; i < output_pixels(&a->window) * taps; i++) {
+    for (int64_t i = 0; i < fgi_pixels_out(&a->window) * taps; i++) {
         const int64_t source = tap_pixel(&a->window, i / taps, i % taps);
         for (int64_t c = 0; c < channels; c++)
             put(a->dtype, a->to, i * channels + c, source < 0 ? 0 : get(a->dtype, a->from, source * channels + c));
@@ -50,15 +50,15 @@ void fgi_reference_im2col(fgi_device *device, const fgi_im2col_args *a) {
 
 void fgi_reference_col2im(fgi_device *device, const fgi_im2col_args *a) {
     const int64_t channels = a->window.channels, taps = tap_count(&a->window);
-    double *image = zeros(device, input_pixels(&a->window) * channels);
+    double *image = zeros(device, fgi_pixels_in(&a->window) * channels);
     if (!image)
         return;
-    for (int64_t i = 0; i < output_pixels(&a->window) * taps; i++) {
+    for (int64_t i = 0; i < fgi_pixels_out(&a->window) * taps; i++) {
         const int64_t source = tap_pixel(&a->window, i / taps, i % taps);
         for (int64_t c = 0; source >= 0 && c < channels; c++)
             image[source * channels + c] += get(a->dtype, a->from, i * channels + c);
     }
-    put_all(a->dtype, a->to, image, input_pixels(&a->window) * channels);
+    put_all(a->dtype, a->to, image, fgi_pixels_in(&a->window) * channels);
 }
 
 /* The inputs that an output pixel averages, and the divisor. */
@@ -103,7 +103,7 @@ static int64_t chosen_pixel(const fgi_pool_args *a, int64_t i) {
 void fgi_reference_pool(fgi_device *device, const fgi_pool_args *a) {
     (void)device;
     const int64_t channels = a->window.channels;
-    for (int64_t i = 0; i < output_pixels(&a->window) * channels; i++) {
+    for (int64_t i = 0; i < fgi_pixels_out(&a->window) * channels; i++) {
         double value = 0;
         if (a->op == FGI_POOL_MAX) {
             value = pool_max(a, i / channels, i % channels);
@@ -122,10 +122,10 @@ void fgi_reference_pool(fgi_device *device, const fgi_pool_args *a) {
 
 void fgi_reference_unpool(fgi_device *device, const fgi_pool_args *a) {
     const int64_t channels = a->window.channels;
-    double *image = zeros(device, input_pixels(&a->window) * channels);
+    double *image = zeros(device, fgi_pixels_in(&a->window) * channels);
     if (!image)
         return;
-    for (int64_t i = 0; i < output_pixels(&a->window) * channels; i++) {
+    for (int64_t i = 0; i < fgi_pixels_out(&a->window) * channels; i++) {
         if (a->op == FGI_POOL_CHOSEN) {
             const int64_t source = chosen_pixel(a, i);
             if (source >= 0)
@@ -136,5 +136,5 @@ void fgi_reference_unpool(fgi_device *device, const fgi_pool_args *a) {
                 image[area_pixel(a, area, k) * channels + i % channels] += get(a->dtype, a->from, i) / area.divisor;
         }
     }
-    put_all(a->dtype, a->to, image, input_pixels(&a->window) * channels);
+    put_all(a->dtype, a->to, image, fgi_pixels_in(&a->window) * channels);
 }

@@ -21,7 +21,7 @@ void run_conv(fgi_device *device, conv_job *job, int64_t workspace, void (*task)
 
 static void convolve(fgi_device *device, const fgi_conv_args *a, bool backward) {
     conv_job job = {.args = a, .backward = backward};
-    const fgi_moments_args output = {REAL_TYPE, output_pixels(&a->window), a->out_channels, a->z, a->moments, a->dz,
+    const fgi_moments_args output = {REAL_TYPE, fgi_pixels_out(&a->window), a->out_channels, a->z, a->moments, a->dz,
                                      NULL};
     if (!normed_source(device, &job.x, a->x, a->window.channels, &a->norm) ||
         (backward && !folded_source(device, &job.dz, &output)))
@@ -71,7 +71,7 @@ static void repeat_task(const void *data, fgi_task task) {
 }
 
 static void convolve_repeated(fgi_device *device, const fgi_conv_args *a, bool backward) {
-    const int64_t pixels = input_pixels(&a->window), count = pixels * a->groups, times = a->out_channels / a->groups;
+    const int64_t pixels = fgi_pixels_in(&a->window), count = pixels * a->groups, times = a->out_channels / a->groups;
     const bool reads_x = !backward || a->d_weight, writes_dx = backward && a->dx;
     real *normed = new_parts(device, 1, a->norm.mean ? count : 0).data;
     real *x = new_parts(device, 1, reads_x ? count * times : 0).data;

@@ -76,7 +76,7 @@ static bool copy_tap_runs(const conv_job *job, tap_row row, const columns *block
     const int64_t channels = job->x.channels, pitch = block->pitch, length = w->kernel * channels;
     const run starts = {row.input + row.begin * w->stride - w->padding, row.end - row.begin, w->stride};
     if (job->x.scale || w->dilation > 1 || block->channels.count < channels || starts.first < 0 ||
-        starts.first + (starts.count - 1) * w->stride + w->kernel > input_pixels(&job->args->window))
+        starts.first + (starts.count - 1) * w->stride + w->kernel > fgi_pixels_in(&job->args->window))
         return false;
     const real *x = job->x.x + starts.first * channels;
     for (int64_t c = 0; c < length; c += LANES)
@@ -283,7 +283,7 @@ static void backward_task(const void *data, fgi_task task) {
 void dense_conv(fgi_device *device, const conv_job *given) {
     conv_job job = *given;
     const fgi_conv_args *a = job.args;
-    const int64_t pixels = output_pixels(&a->window), taps = tap_count(&a->window);
+    const int64_t pixels = fgi_pixels_out(&a->window), taps = tap_count(&a->window);
     const int64_t inputs = a->window.channels / a->groups, outputs = a->out_channels / a->groups;
     if (job.backward) {
         const int64_t unit = pixels_per_unit(a), grain = taps > 1 ? LINE : PANEL;

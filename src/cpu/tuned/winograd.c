@@ -231,7 +231,7 @@ bool suits_winograd(const fgi_conv_args *a) {
     const int64_t tiles =
         a->window.batch * blocked_axis(h, false).out * h->dilation * blocked_axis(w, false).out * w->dilation;
     return a->window.channels >= 16 && a->out_channels >= 16 && tiles >= 16 &&
-           output_pixels(&a->window) * tap_count(&a->window) >= 2 * tiles * POINTS;
+           fgi_pixels_out(&a->window) * tap_count(&a->window) >= 2 * tiles * POINTS;
 }
 
 void winograd_conv(fgi_device *device, const conv_job *given) {
