@@ -1,5 +1,6 @@
 openmp = dependency('openmp', required: get_option('openmp'))
 dependencies += openmp
+static_args += openmp.found() ? ['-fopenmp'] : []
 sources += files(
   'backend.c',
   'batch.c',
@@ -35,7 +36,7 @@ tuned_sources = files(
   'tuned/stage.c',
   'tuned/winograd.c',
 )
-tuned_args = strict_args + ['-fno-math-errno', '-fno-trapping-math', '-ffp-contract=off', '-fopenmp-simd']
+tuned_args = library_args + ['-fno-math-errno', '-fno-trapping-math', '-ffp-contract=off', '-fopenmp-simd']
 tuned_sets = {'baseline': [], 'f64': ['-DFGI_DOUBLE']}
 if host_machine.cpu_family() == 'x86_64'
   tuned_sets += {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f', '-mavx512dq', '-mfma']}
@@ -43,6 +44,6 @@ endif
 foreach name, flags : tuned_sets
   tuned = static_library(name, tuned_sources, c_args: tuned_args + flags + ['-DFGI_SET=' + name], pic: true,
                          include_directories: private_includes, gnu_symbol_visibility: 'hidden',
-                         build_by_default: false)
+                         override_options: library_options, build_by_default: false)
   objects += tuned.extract_all_objects(recursive: false)
 endforeach

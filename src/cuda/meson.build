@@ -33,10 +33,12 @@ cudart_dep = declare_dependency(
   link_args: '-Wl,--exclude-libs,libcudart_static.a',
   dependencies: [cudart, cc.find_library('stdc++'), cc.find_library('dl'), cc.find_library('rt'), dependency('threads')])
 dependencies += cudart_dep
+embedded_args += ['-L' + cuda_root / 'lib64', '-L' + cuda_root / 'lib', '-lcudart_static']
+static_args += ['-lstdc++', '-ldl', '-lrt']
 
 # Newer GPUs compile the PTX of the last architecture that has no letter.
 nvcc_args = ['-std=c++17', '-O3', '-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-Wall,-Wextra',
-             '-Xfatbin=-compress-all', '-I@SOURCE_ROOT@/include']
+             '-Xfatbin=-compress-all', '-I' + meson.project_source_root() / 'include']
 ptx_args = []
 foreach arch : get_option('gpu_archs')
   nvcc_args += '-gencode=arch=compute_@0@,code=sm_@0@'.format(arch)
@@ -96,7 +98,8 @@ kernels += [
   'involution',
   'involution_tiles',
 ]
+private_args = ['-I' + meson.project_source_root() / 'src', '-I' + meson.project_build_root()]
 foreach name : kernels
   sources += custom_target(name + '.cu.o', input: name + '.cu', output: name + '.cu.o', depfile: name + '.cu.d',
-                           command: nvcc_command + ['-I@SOURCE_ROOT@/src', '-I@BUILD_ROOT@'] + nvcc_files)
+                           command: nvcc_command + private_args + nvcc_files)
 endforeach

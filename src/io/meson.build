@@ -1,5 +1,5 @@
 file_libraries = []
-foreach name : ['zlib', 'jansson', 'libjpeg', 'libpng', 'libzip']
+foreach name, file : {'libzip': 'zip', 'libpng': 'png', 'libjpeg': 'jpeg', 'jansson': 'jansson', 'zlib': 'z'}
   optional = dependency(name, required: get_option(name))
   # Only libjpeg-turbo can decode a part of a picture.
   found = optional.found() and (name != 'libjpeg' or cc.has_function('jpeg_crop_scanline', dependencies: optional))
@@ -7,9 +7,13 @@ foreach name : ['zlib', 'jansson', 'libjpeg', 'libpng', 'libzip']
   config.set10('FGI_WITH_' + name.to_upper(), found)
   if found
     file_libraries += optional
+    # Not Requires.private: libzip's own would ask for -lbz2 and -lssl, which Debian does not install with it.
+    home = optional.get_variable(pkgconfig: 'libdir', default_value: '')
+    static_args += (home == '' ? [] : ['-L' + home]) + ['-l' + file]
   endif
 endforeach
 dependencies += file_libraries + [dependency('threads')]
+static_args += '-pthread'
 
 sources += files(
   'arena.c',
