@@ -28,9 +28,15 @@ static fgi_tensor *hold(fg_tensor gradient) {
 void fgi_gather(fg_context *fg, fgi_output *output, fg_tensor gradient) {
     static const fg_op add =
         FG_OP(.name = "gather", .forward = gather_forward, .backward = gather_backward, .differentiable = true);
-    if (output->gathered)
-        gradient = fg_apply(&add, 2, (fg_tensor[]){fgi_handle(fg, output->gathered), gradient}, NULL);
-    output->gathered = hold(gradient);
+    fgi_tensor *sum = output->gathered;
+    if (!sum) {
+        output->gathered = hold(gradient);
+    } else if (fg->tape.recording || fg->watch) {
+        output->gathered = hold(fg_apply(&add, 2, (fg_tensor[]){fgi_handle(fg, sum), gradient}, NULL));
+    } else { /* nobody would see the node */
+        output->gathered = fgi_combine(FGI_ADD, sum, fgi_peek(gradient), &sum->shape);
+        fgi_release(sum);
+    }
 }
 
 /* ---- Collect and prune ---- */

@@ -11,7 +11,7 @@ void fg_save(fg_node *node, int slot, fg_tensor x) {
     if (!node->recorded || fg->status != FG_OK)
         return;
     if (slot >= node->saved_count) {
-        const int count = 2 * slot + 2;
+        const int count = slot < 2 ? 2 : 2 * slot;
         fgi_saved *saved = fgi_object_new(fg, (size_t)count * sizeof *saved);
         if (!saved)
             return;

@@ -16,21 +16,21 @@ typedef struct {
     fg_node *node; /* where this input's gradient goes: NULL if it requires none, */
     int output;    /* else to this output of that node */
     bool needed;   /* by the backward pass that is running; in forward, by any that might run */
+    char *name;    /* if it has one, and no node to keep it */
     fg_dtype dtype;
     fg_shape shape;
-    char *name; /* if it has one, and no node to keep it */
 } fgi_input;
 
 typedef struct {
-    fg_dtype dtype;
-    fg_shape shape;
     bool keeps_grad;
-    fgi_tensor *grad;     /* what fg_grad returns */
     bool wanted;          /* the running pass ends here, */
     fgi_tensor *gathered; /* and this is the sum of the gradients that it has brought so far */
+    fgi_tensor *grad;     /* what fg_grad returns */
     fg_gradient_hook hook;
     void *hook_user;
     char *name; /* of its tensor, which the node may outlive */
+    fg_dtype dtype;
+    fg_shape shape;
 } fgi_output;
 
 typedef struct {

@@ -10,7 +10,7 @@
 #include <omp.h>
 #endif
 
-enum { LEAST_TASK_COST = 1 << 15, TASKS_PER_THREAD = 4 };
+enum { TASKS_PER_THREAD = 4 };
 
 fgi_split fgi_split_work(const fgi_device *device, int64_t items, int64_t cost) {
     const int64_t worthwhile = items / divide_up(LEAST_TASK_COST, greater(cost, 1));

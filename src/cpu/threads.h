@@ -40,6 +40,8 @@ typedef struct {
     fgi_crowding *crowding;
 } fgi_split;
 
+enum { LEAST_TASK_COST = 1 << 15 };
+
 /* cost is that of an item, in elements read or written; a multiply-add in a matrix product counts as 1/16.
  * Work that would not pay for waking a thread becomes a single task. */
 fgi_split fgi_split_work(const fgi_device *device, int64_t items, int64_t cost);
@@ -47,7 +49,10 @@ void fgi_run_tasks(fgi_split split, void (*run)(const void *job, fgi_task task),
 
 static inline void fgi_parallel(const fgi_device *device, int64_t items, int64_t cost,
                                 void (*run)(const void *job, fgi_task task), const void *job) {
-    fgi_run_tasks(fgi_split_work(device, items, cost), run, job);
+    if ((double)items * (double)cost < LEAST_TASK_COST)
+        run(job, (fgi_task){.end = items});
+    else
+        fgi_run_tasks(fgi_split_work(device, items, cost), run, job);
 }
 
 #endif

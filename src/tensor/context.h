@@ -4,12 +4,21 @@
 
 #include "pool.h"
 #include "support.h"
+#include <stdlib.h>
+#include <string.h>
 
 typedef struct fg_node fg_node;
 typedef struct fgi_tensor fgi_tensor;
-typedef struct fgi_slot fgi_slot;
 typedef struct fgi_capture fgi_capture;
 typedef struct fgi_watch fgi_watch;
+
+typedef struct {
+    fgi_tensor *tensor;
+    uint32_t generation;
+    uint32_t depth; /* of the scope that owns it; 0 if none does */
+    bool kept;
+    uint32_t older, newer; /* in the chain; older also links the free slots */
+} fgi_slot;
 
 typedef struct {
     fgi_slot *slots; /* a handle's id is its slot's generation and index; slot 0 is never used */
@@ -38,7 +47,7 @@ typedef struct {
     size_t first_bytes;
 } fgi_loop;
 
-enum { FGI_OBJECT_GRAIN = 64, FGI_OBJECT_SIZES = 64, FGI_LAYER_PATH = 160 };
+enum { FGI_OBJECT_GRAIN = 16, FGI_OBJECT_SIZES = 256, FGI_LAYER_PATH = 160 };
 
 struct fg_context {
     fg_status status;
@@ -65,9 +74,31 @@ struct fg_context {
     char layer[FGI_LAYER_PATH]; /* the path of the module that is running, for messages */
 };
 
-/* Zeroed host memory for the engine's small objects, which are recycled so that a step seldom calls malloc. */
-void *fgi_object_new(fg_context *fg, size_t bytes);
-void fgi_object_free(fg_context *fg, void *object, size_t bytes);
+/* Host memory for the engine's small objects, which are recycled so that a step seldom calls malloc.
+ * Those of one size share a chain of spares, linked through their first word. */
+static inline void *fgi_object_take(fg_context *fg, size_t bytes) {
+    const size_t size = (bytes + FGI_OBJECT_GRAIN - 1) / FGI_OBJECT_GRAIN;
+    void *object = size < FGI_OBJECT_SIZES ? fg->spare_objects[size] : NULL;
+    if (!object)
+        return fgi_calloc(fg, 1, fg->pool.off ? bytes : size * FGI_OBJECT_GRAIN);
+    fg->spare_objects[size] = *(void **)object;
+    return object;
+}
+
+static inline void *fgi_object_new(fg_context *fg, size_t bytes) { /* zeroed */
+    void *object = fgi_object_take(fg, bytes);
+    return object ? memset(object, 0, bytes) : NULL;
+}
+
+static inline void fgi_object_free(fg_context *fg, void *object, size_t bytes) {
+    const size_t size = (bytes + FGI_OBJECT_GRAIN - 1) / FGI_OBJECT_GRAIN;
+    if (object && size > 0 && size < FGI_OBJECT_SIZES && !fg->pool.off) {
+        *(void **)object = fg->spare_objects[size];
+        fg->spare_objects[size] = object;
+    } else if (object) {
+        free(object);
+    }
+}
 
 /* Doubles an array's capacity, and zeroes the new part. NULL, with the old array intact, on failure. */
 void *fgi_grow(fg_context *fg, void *array, uint32_t *capacity, size_t element_size);

@@ -3,14 +3,6 @@
 #include "tensor.h"
 #include <stdlib.h>
 
-struct fgi_slot {
-    fgi_tensor *tensor;
-    uint32_t generation;
-    uint32_t depth; /* of the scope that owns it; 0 if none does */
-    bool kept;
-    uint32_t older, newer; /* in the chain; older also links the free slots */
-};
-
 static bool add_slots(fg_context *fg) {
     fgi_handles *handles = &fg->handles;
     const uint32_t first = handles->capacity ? handles->capacity : 1;
@@ -63,33 +55,16 @@ fg_tensor fgi_handle(fg_context *fg, fgi_tensor *tensor) {
     return new_handle(fg, tensor, false);
 }
 
-fgi_tensor *fgi_peek(fg_tensor x) {
-    const uint32_t index = (uint32_t)x.id;
-    if (!x.context || index >= x.context->handles.capacity)
-        return NULL;
-    const fgi_slot *slot = &x.context->handles.slots[index];
-    return slot->generation == x.id >> 32 ? slot->tensor : NULL;
-}
-
-fgi_tensor *fgi_tensor_in_slot(const fg_context *fg, uint32_t index) {
-    return fg->handles.slots[index].tensor;
-}
-
 fgi_tensor *fgi_take(fg_tensor x) {
     return fgi_peek(x) ? end_handle(&x.context->handles, (uint32_t)x.id) : NULL;
 }
 
-fgi_tensor *fgi_argument(fg_context *fg, const char *call, const char *name, fg_tensor x) {
-    fgi_tensor *tensor = x.context == fg ? fgi_peek(x) : NULL;
-    if (!tensor) {
-        const char *problem = !fgi_given(x) ? "FG_NONE, but is not optional"
-                              : !x.context || !x.id
-                                  ? "an empty handle, from a call that failed or had nothing to return"
-                              : x.context != fg ? "of another context"
+void fgi_refuse_handle(fg_context *fg, const char *call, const char *name, fg_tensor x) {
+    const char *problem = !fgi_given(x)         ? "FG_NONE, but is not optional"
+                          : !x.context || !x.id ? "an empty handle, from a call that failed or had nothing to return"
+                          : x.context != fg     ? "of another context"
                                                 : "a stale handle: it was released, or its scope has ended";
-        fg_fail(fg, FG_INVALID, "%s: %s is %s", call, name, problem);
-    }
-    return fg_error(fg) == FG_OK ? tensor : NULL;
+    fg_fail(fg, FG_INVALID, "%s: %s is %s", call, name, problem);
 }
 
 /* For the calls that work in spite of an error, and let empty handles through. */

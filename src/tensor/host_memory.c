@@ -27,28 +27,3 @@ void *fgi_grow(fg_context *fg, void *array, uint32_t *capacity, size_t element_s
     *capacity = (uint32_t)grown;
     return moved;
 }
-
-/* Objects of this many bytes share a chain of spares, linked through their first word; 0 if they have none. */
-static size_t grains(const fg_context *fg, size_t bytes) {
-    const size_t count = (bytes + FGI_OBJECT_GRAIN - 1) / FGI_OBJECT_GRAIN;
-    return count < FGI_OBJECT_SIZES && !fg->pool.off ? count : 0;
-}
-
-void *fgi_object_new(fg_context *fg, size_t bytes) {
-    const size_t size = grains(fg, bytes);
-    void *object = fg->spare_objects[size];
-    if (!object)
-        return fgi_calloc(fg, 1, size ? size * FGI_OBJECT_GRAIN : bytes);
-    fg->spare_objects[size] = *(void **)object;
-    return memset(object, 0, bytes);
-}
-
-void fgi_object_free(fg_context *fg, void *object, size_t bytes) {
-    const size_t size = grains(fg, bytes);
-    if (!object || !size) {
-        free(object);
-        return;
-    }
-    *(void **)object = fg->spare_objects[size];
-    fg->spare_objects[size] = object;
-}

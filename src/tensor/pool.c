@@ -8,8 +8,8 @@ static size_t round_up(size_t bytes, size_t grain) {
     return (bytes + grain - 1) / grain * grain;
 }
 
-static fgi_block **bin_of(fgi_pool *pool, bool small, size_t bytes) {
-    return &pool->bins[small][63 - __builtin_clzll(bytes)];
+static int bin_of(size_t bytes) {
+    return 63 - __builtin_clzll(bytes);
 }
 
 static void add_to(fgi_block **list, fgi_block *block) {
@@ -27,11 +27,16 @@ static void remove_from(fgi_block **list, const fgi_block *block) {
 }
 
 static void add_to_bin(fgi_pool *pool, fgi_block *block) {
-    add_to(bin_of(pool, block->small, block->bytes), block);
+    const int bin = bin_of(block->bytes);
+    add_to(&pool->bins[block->small][bin], block);
+    pool->filled[block->small] |= UINT64_C(1) << bin;
 }
 
 static void remove_from_bin(fgi_pool *pool, const fgi_block *block) {
-    remove_from(bin_of(pool, block->small, block->bytes), block);
+    const int bin = bin_of(block->bytes);
+    remove_from(&pool->bins[block->small][bin], block);
+    if (!pool->bins[block->small][bin])
+        pool->filled[block->small] &= ~(UINT64_C(1) << bin);
 }
 
 static bool is_available(const fg_context *fg, const fgi_block *block) {
@@ -41,9 +46,10 @@ static bool is_available(const fg_context *fg, const fgi_block *block) {
 /* The smallest free block that is large enough, taken out of its bin. */
 static fgi_block *best_fit(fg_context *fg, bool small, size_t bytes) {
     fgi_block *best = NULL;
-    for (fgi_block **bin = bin_of(&fg->pool, small, bytes); !best && bin < fg->pool.bins[small] + FGI_BINS; bin++) {
+    for (uint64_t bins = fg->pool.filled[small] & UINT64_MAX << bin_of(bytes); bins && !best; bins &= bins - 1) {
         int tries = LONGEST_SEARCH;
-        for (fgi_block *block = *bin; block && tries > 0 && !(best && best->bytes == bytes); block = block->next)
+        for (fgi_block *block = fg->pool.bins[small][__builtin_ctzll(bins)];
+             block && tries > 0 && !(best && best->bytes == bytes); block = block->next)
             if (is_available(fg, block) && tries-- && block->bytes >= bytes && (!best || block->bytes < best->bytes))
                 best = block;
     }
@@ -117,7 +123,7 @@ fgi_block *fgi_pool_take(fg_context *fg, size_t wanted) {
                 wanted, pool->live, pool->limit == SIZE_MAX ? "" : " under a memory_limit");
         return NULL;
     }
-    fgi_block *rest = block->bytes > bytes ? fgi_object_new(fg, sizeof *rest) : NULL;
+    fgi_block *rest = block->bytes > bytes ? fgi_object_take(fg, sizeof *rest) : NULL;
     if (rest) {
         *rest = *block;
         rest->memory += bytes;

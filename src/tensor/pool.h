@@ -21,6 +21,7 @@ typedef struct {
     /* Free blocks by the logarithm of their size. Small blocks, which often live long, have segments of their
      * own, so that they do not break up the room that activations need. */
     fgi_block *bins[2][FGI_BINS];
+    uint64_t filled[2]; /* a bit for each bin that has a block */
     fgi_block *scratch;
     fgi_block *survivors; /* the blocks in use that were taken during a capture */
     size_t live, held, peak, limit;

@@ -77,7 +77,7 @@ bool fgi_is_broadcast(const fgi_tensor *x) {
 
 fgi_order fgi_memory_order(const fgi_tensor *x) {
     const int rank = x->shape.rank;
-    if (fgi_is_broadcast(x)) /* it has no order of its own, and images are best off channels-last */
+    if (rank < 2 || fgi_is_broadcast(x)) /* it has no order of its own, and images are best off channels-last */
         return fgi_layout_order(rank, rank == 4 ? FG_CHANNELS_LAST : FG_ROW_MAJOR);
     fgi_order order = {{0}};
     for (int axis = 0; axis < rank; axis++) {
@@ -108,7 +108,10 @@ int64_t fgi_broadcast_stride(const fgi_tensor *x, int rank, int axis) {
 fgi_walk fgi_walk_of(const fgi_tensor *y, const fgi_tensor *a, const fgi_tensor *b) {
     const fgi_tensor *const operands[3] = {y, a, b};
     const fgi_order order = fgi_memory_order(y);
-    fgi_walk walk = {.count = fgi_count(&y->shape), .dims = {1}, .strides = {{1}, {1}, {1}}};
+    fgi_walk walk; /* only the first `rank` entries are read, and clearing all is a large part of a tiny op */
+    walk.rank = 0;
+    walk.count = fgi_count(&y->shape);
+    walk.dims[0] = walk.strides[0][0] = walk.strides[1][0] = walk.strides[2][0] = 1;
     for (int place = 0; place < y->shape.rank; place++) {
         const int axis = order.axes[place];
         const int64_t size = y->shape.dims[axis];

@@ -2,11 +2,20 @@
 #include "tensor.h"
 #include <stdlib.h>
 
+/* What a tensor does not share with its views. */
+static void start_afresh(fgi_tensor *x) {
+    x->references = 1;
+    x->copies[FG_ROW_MAJOR] = x->copies[FG_CHANNELS_LAST] = NULL;
+    x->node = NULL;
+    x->output = 0;
+    x->name = NULL;
+}
+
 fgi_tensor *fgi_new(fg_context *fg, fg_dtype dtype, const fg_shape *shape, fgi_order order) {
     if (fg_error(fg) != FG_OK || !fgi_check_shape(fg, "new tensor", shape))
         return NULL;
     const size_t bytes = (size_t)fgi_count(shape) * fg_dtype_size(dtype);
-    fgi_tensor *x = fgi_object_new(fg, sizeof *x);
+    fgi_tensor *x = fgi_object_take(fg, sizeof *x);
     fgi_storage *storage = x ? fgi_object_new(fg, sizeof *storage) : NULL;
     fgi_block *block = storage ? fgi_pool_take(fg, bytes) : NULL;
     if (!block) {
@@ -18,10 +27,12 @@ fgi_tensor *fgi_new(fg_context *fg, fg_dtype dtype, const fg_shape *shape, fgi_o
     storage->bytes = bytes;
     storage->block = block;
     x->context = fg;
-    x->references = 1;
     x->storage = storage;
     x->dtype = dtype;
     x->shape = *shape;
+    x->offset = 0;
+    x->reshaped = false;
+    start_afresh(x);
     int64_t stride = 1;
     for (int place = shape->rank - 1; place >= 0; place--) {
         const int axis = order.axes[place];
@@ -32,15 +43,12 @@ fgi_tensor *fgi_new(fg_context *fg, fg_dtype dtype, const fg_shape *shape, fgi_o
 }
 
 fgi_tensor *fgi_view(const fgi_tensor *x) {
-    fgi_tensor *view = x && x->context->status == FG_OK ? fgi_object_new(x->context, sizeof *view) : NULL;
+    fgi_tensor *view = x && x->context->status == FG_OK ? fgi_object_take(x->context, sizeof *view) : NULL;
     if (!view)
         return NULL;
     *view = *x;
-    view->references = 1;
     view->storage->references++;
-    view->copies[FG_ROW_MAJOR] = view->copies[FG_CHANNELS_LAST] = NULL;
-    view->node = NULL;
-    view->name = NULL;
+    start_afresh(view);
     return view;
 }
 

@@ -32,13 +32,26 @@ struct fgi_tensor {
 
 /* A handle in the innermost scope. It takes over one reference; NULL gives an empty handle. */
 fg_tensor fgi_handle(fg_context *fg, fgi_tensor *tensor);
-fgi_tensor *fgi_peek(fg_tensor x); /* NULL if x is not a live handle */
 fgi_tensor *fgi_take(fg_tensor x); /* ends the handle, and keeps its reference */
+void fgi_refuse_handle(fg_context *fg, const char *call, const char *name, fg_tensor x);
+void fgi_close_handles(fg_context *fg);
+
+static inline fgi_tensor *fgi_peek(fg_tensor x) { /* NULL if x is not a live handle */
+    const uint32_t index = (uint32_t)x.id;
+    if (!x.context || index >= x.context->handles.capacity)
+        return NULL;
+    const fgi_slot *slot = &x.context->handles.slots[index];
+    return slot->generation == x.id >> 32 ? slot->tensor : NULL;
+}
+
 /* The tensor of the argument `name` of `call`. NULL if the context has an error, or gets one because x is not
  * one of its live handles. */
-fgi_tensor *fgi_argument(fg_context *fg, const char *call, const char *name, fg_tensor x);
-fgi_tensor *fgi_tensor_in_slot(const fg_context *fg, uint32_t index); /* NULL if it is free */
-void fgi_close_handles(fg_context *fg);
+static inline fgi_tensor *fgi_argument(fg_context *fg, const char *call, const char *name, fg_tensor x) {
+    fgi_tensor *tensor = x.context == fg ? fgi_peek(x) : NULL;
+    if (!tensor)
+        fgi_refuse_handle(fg, call, name, x);
+    return tensor && fg->status == FG_OK ? tensor : NULL;
+}
 
 static inline bool fgi_given(fg_tensor x) { /* not FG_NONE */
     return x.context || x.id;

@@ -18,7 +18,7 @@ static void put_label_text(FILE *out, const char *text) {
 static const fgi_tensor *find_value(const fg_node *node, int output) {
     const fg_context *fg = node->context;
     for (uint32_t index = 0; index < fg->handles.capacity; index++) {
-        const fgi_tensor *x = fgi_tensor_in_slot(fg, index);
+        const fgi_tensor *x = fg->handles.slots[index].tensor;
         if (x && x->node == node && x->output == output)
             return x;
     }

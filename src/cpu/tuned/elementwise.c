@@ -72,7 +72,10 @@ static void binary_task(const void *job, fgi_task task) {
 }
 
 void TUNED(binary)(fgi_device *device, const fgi_binary_args *a) {
-    fgi_parallel(device, a->walk.count, 3, binary_task, a);
+    if (a->walk.count == 1) /* a graph of scalars has little else */
+        *(real *)a->y = combine(a->op, splat(*(const real *)a->a), splat(*(const real *)a->b))[0];
+    else
+        fgi_parallel(device, a->walk.count, 3, binary_task, a);
 }
 
 static void hadamard_task(const void *job, fgi_task task) {
