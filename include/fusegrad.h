@@ -3,9 +3,11 @@
 #define FUSEGRAD_H
 
 #include "fusegrad/autograd.h"
+#include "fusegrad/backward.h"
 #include "fusegrad/checkpoint.h"
 #include "fusegrad/context.h"
 #include "fusegrad/data.h"
+#include "fusegrad/dlpack.h"
 #include "fusegrad/gradcheck.h"
 #include "fusegrad/inspect.h"
 #include "fusegrad/kernel.h"
@@ -16,6 +18,7 @@
 #include "fusegrad/ops.h"
 #include "fusegrad/optimizer.h"
 #include "fusegrad/step.h"
+#include "fusegrad/stream.h"
 #include "fusegrad/tensor.h"
 #include "fusegrad/train.h"
 #include "fusegrad/window.h"

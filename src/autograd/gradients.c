@@ -41,7 +41,7 @@ static void end(fgi_pass *p) {
 static fg_tensor unshared(fgi_tensor *x) {
     if (x->node)
         return fgi_handle(x->context, fgi_retain(x));
-    const bool shared = x->references > 1 || x->storage->references > 1 || fgi_is_broadcast(x);
+    const bool shared = x->references > 1 || x->storage->references > 1 || x->storage->borrowed || fgi_is_broadcast(x);
     return fgi_as_result(fgi_handle(x->context, shared ? fgi_clone(x, x->dtype, fgi_memory_order(x)) : fgi_retain(x)));
 }
 

@@ -1,10 +1,41 @@
 /* The device interface on a GPU: one stream, its memory, transfers and graphs. */
 #include "backend.h"
 #include "fgi_config.h"
+#include "tensor/streams.h"
 #include "tensor/support.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* device->state. cuda.stream is the device's own stream, or an adopted one. */
+typedef struct {
+    fgi_cuda_state cuda;
+    cudaStream_t own, after_capture;
+} backend_state;
+
+static backend_state *state_of(const fgi_device *device) {
+    return device->state;
+}
+
+/* An export's deleter frees memory on another framework's thread, which must keep its GPU, and may be capturing. */
+typedef struct {
+    int gpu;
+    enum cudaStreamCaptureMode capture_mode;
+} thread_settings;
+
+static thread_settings visit_thread(const fgi_device *device) {
+    thread_settings saved = {fgi_cuda_index(device), cudaStreamCaptureModeRelaxed};
+    (void)cudaGetDevice(&saved.gpu);
+    (void)cudaSetDevice(fgi_cuda_index(device));
+    (void)cudaThreadExchangeStreamCaptureMode(&saved.capture_mode);
+    return saved;
+}
+
+static void leave_thread(const fgi_device *device, thread_settings saved) {
+    (void)cudaThreadExchangeStreamCaptureMode(&saved.capture_mode);
+    if (saved.gpu != fgi_cuda_index(device))
+        (void)cudaSetDevice(saved.gpu);
+}
 
 /* ---- Memory ---- */
 
@@ -21,8 +52,9 @@ static void *allocate(fgi_device *device, size_t bytes) {
 
 /* cudaFree waits for the work that is queued. */
 static void release(fgi_device *device, void *memory) {
-    fgi_cuda_stream(device);
+    const thread_settings saved = visit_thread(device);
     fgi_cuda_check(device, cudaFree(memory), "freeing memory");
+    leave_thread(device, saved);
 }
 
 /* ---- Transfers ---- */
@@ -87,14 +119,77 @@ static void download(fgi_device *device, void *host, const void *from, size_t by
     fgi_cuda_check(device, result == cudaSuccess ? cudaStreamSynchronize(stream) : result, "waiting for the GPU");
 }
 
-/* ---- Graphs ---- */
+/* ---- Streams ---- */
 
 static void *current_stream(fgi_device *device) {
     return fgi_cuda_stream(device);
 }
 
-/* Relaxed, so that the pool may grow meanwhile, and other threads may do as they like. */
+int fgi_cuda_index(const fgi_device *device) {
+    return fgi_cuda_of(device)->index;
+}
+
+/* Asking about the legacy stream fails while a stream that it would wait for is being captured. */
+static bool is_capturing(cudaStream_t stream) {
+    enum cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    if (cudaStreamIsCapturing(stream, &status) == cudaSuccess)
+        return status != cudaStreamCaptureStatusNone;
+    return cudaGetLastError() == cudaErrorStreamCaptureImplicit;
+}
+
+bool fgi_cuda_is_capturing(fgi_device *device) {
+    return is_capturing(fgi_cuda_stream(device));
+}
+
+void *fgi_cuda_mark(fgi_device *device) {
+    cudaStream_t stream = fgi_cuda_stream(device);
+    cudaEvent_t mark = NULL;
+    if (cudaEventCreateWithFlags(&mark, cudaEventDisableTiming) == cudaSuccess &&
+        cudaEventRecord(mark, stream) == cudaSuccess)
+        return mark;
+    if (mark)
+        (void)cudaEventDestroy(mark);
+    (void)cudaGetLastError();
+    fgi_cuda_check(device, cudaStreamSynchronize(stream), "waiting for the GPU");
+    return NULL;
+}
+
+bool fgi_cuda_pass_mark(void *mark) {
+    if (cudaEventQuery(mark) == cudaErrorNotReady)
+        return false;
+    (void)cudaEventDestroy(mark);
+    return true;
+}
+
+/* The pool reuses a block at once, which is safe only while all work stays in one order. */
+void fgi_cuda_adopt(fgi_device *device, void *stream, bool ordered) {
+    fgi_cuda_state *cuda = fgi_cuda_of(device);
+    if (ordered && (is_capturing(fgi_cuda_stream(device)) || is_capturing(stream))) {
+        fg_fail(device->context, FG_INVALID,
+                "fg_adopt_stream: a stream is being captured, and its graph would keep pointers into the pool; "
+                "give the context the graph's allocator with fg_adopt_allocator");
+        return;
+    }
+    cudaEvent_t mark = ordered && stream != cuda->stream ? fgi_cuda_mark(device) : NULL;
+    if (!mark || fgi_cuda_check(device, cudaStreamWaitEvent(stream, mark, 0), "adopting a stream"))
+        cuda->stream = stream;
+    if (mark)
+        (void)cudaEventDestroy(mark);
+}
+
+void fgi_cuda_go_home(fgi_device *device) {
+    (void)cudaStreamSynchronize(fgi_cuda_stream(device));
+    fgi_cuda_of(device)->stream = state_of(device)->own;
+}
+
+/* ---- Graphs ---- */
+
+/* On the device's own stream, since the legacy one cannot be captured; a graph is replayed on any. Relaxed, so that
+ * the pool may grow meanwhile, and other threads may do as they like. */
 static void capture_begin(fgi_device *device) {
+    backend_state *state = state_of(device);
+    state->after_capture = state->cuda.stream;
+    state->cuda.stream = state->own;
     fgi_cuda_check(device, cudaStreamBeginCapture(fgi_cuda_stream(device), cudaStreamCaptureModeRelaxed),
                    "starting to capture a step");
 }
@@ -102,7 +197,9 @@ static void capture_begin(fgi_device *device) {
 static void *capture_end(fgi_device *device) {
     cudaGraph_t graph = NULL;
     cudaGraphExec_t executable = NULL;
-    if (!fgi_cuda_check(device, cudaStreamEndCapture(fgi_cuda_stream(device), &graph), "capturing a step"))
+    const cudaError_t result = cudaStreamEndCapture(fgi_cuda_stream(device), &graph);
+    fgi_cuda_of(device)->stream = state_of(device)->after_capture;
+    if (!fgi_cuda_check(device, result, "capturing a step"))
         return NULL;
     const bool ready = fg_error(device->context) == FG_OK &&
                        fgi_cuda_check(device, cudaGraphInstantiate(&executable, graph, 0), "preparing a step's graph");
@@ -123,14 +220,16 @@ static void graph_free(fgi_device *device, void *graph) {
 
 static void close_device(fgi_device *device) {
     fgi_cuda_state *cuda = fgi_cuda_of(device);
-    (void)cudaSetDevice(cuda->index);
-    if (cuda->stream)
+    cudaStream_t own = state_of(device)->own;
+    const thread_settings saved = visit_thread(device);
+    if (own)
         (void)cudaStreamSynchronize(cuda->stream);
     for (int i = 0; i < FGI_CUDA_PARTS; i++)
         if (cuda->parts[i].object)
             cuda->parts[i].destroy(cuda->parts[i].object);
-    if (cuda->stream)
-        (void)cudaStreamDestroy(cuda->stream);
+    if (own)
+        (void)cudaStreamDestroy(own);
+    leave_thread(device, saved);
     (void)cudaGetLastError();
     free(cuda);
     device->state = NULL;
@@ -220,7 +319,7 @@ static bool describe_gpu(fgi_device *device, fgi_cuda_state *cuda) {
 void fgi_cuda_open(fgi_device *device, int index) {
     if (!gpu_exists(device->context, index))
         return;
-    fgi_cuda_state *cuda = device->state = fgi_calloc(device->context, 1, sizeof *cuda);
+    fgi_cuda_state *cuda = device->state = fgi_calloc(device->context, 1, sizeof(backend_state));
     if (!cuda)
         return;
     cuda->index = index;
@@ -231,6 +330,7 @@ void fgi_cuda_open(fgi_device *device, int index) {
         close_device(device);
         return;
     }
+    state_of(device)->own = cuda->stream;
     device->backend = &backend;
     device->is_cuda = true;
     device->alignment = 256;

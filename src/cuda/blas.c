@@ -34,7 +34,7 @@ static void close_blas(void *object) {
     free(blas);
 }
 
-static bool start_blas(fgi_device *device, blas_library *blas, cudaStream_t stream) {
+static bool start_blas(fgi_device *device, blas_library *blas) {
     void *const library = fgi_cuda_library(CUBLAS_FILE);
     if (!library) {
         fg_fail(device->context, FG_UNSUPPORTED, "cuda: matrix products need " CUBLAS_FILE ", which was not found");
@@ -50,7 +50,6 @@ static bool start_blas(fgi_device *device, blas_library *blas, cudaStream_t stre
            FGI_CUDA_FIND(device, library, blas->gemm, cublasGemmEx_64) &&
            FGI_CUDA_FIND(device, library, blas->batched_gemm, cublasGemmStridedBatchedEx_64) &&
            check(device, blas, blas->create(&blas->handle), "starting") &&
-           check(device, blas, blas->set_stream(blas->handle, stream), "setting the stream") &&
            check(device, blas, blas->set_math_mode(blas->handle, wide_sums), "setting the precision");
 }
 
@@ -62,7 +61,7 @@ bool fgi_cuda_gemm_begin(fgi_device *device) {
         blas = fgi_calloc(device->context, 1, sizeof *blas);
         if (!blas)
             return false;
-        if (!start_blas(device, blas, stream)) {
+        if (!start_blas(device, blas)) {
             close_blas(blas);
             return false;
         }
@@ -70,7 +69,8 @@ bool fgi_cuda_gemm_begin(fgi_device *device) {
     }
     const size_t bytes = (size_t)(cuda->arch >= 90 ? 32 : 4) << 20; /* as cuBLAS's manual advises */
     void *const workspace = fgi_scratch(device, bytes);
-    return workspace &&
+    /* The stream may have changed, and setting it resets the workspace. */
+    return workspace && check(device, blas, blas->set_stream(blas->handle, stream), "setting the stream") &&
            check(device, blas, blas->set_workspace(blas->handle, workspace, bytes), "setting the workspace");
 }
 

@@ -23,6 +23,8 @@ sources += files(
   'cifar.c',
   'class_names.c',
   'dataset.c',
+  'dlpack.c',
+  'exchange.c',
   'file.c',
   'folders.c',
   'idx.c',
@@ -35,6 +37,7 @@ sources += files(
   'png.c',
   'preprocessing.c',
   'resample.c',
+  'stream.c',
   'workers.c',
 )
 sources += config.get('FGI_WITH_JANSSON') == 1 ? files('description.c', 'safetensors.c') : files('no_jansson.c')

@@ -1,6 +1,6 @@
 /* a + b, a - b, a * b and a / b. An operand that was broadcast gets the sum of its copies' gradients. */
+#include "direct.h"
 #include "kernels/product.h"
-#include "op.h"
 
 enum { A, B, RESULT };
 
@@ -68,6 +68,16 @@ static void div_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_i
         grad_in[B] = fg_neg(fgi_sum_to(fg_mul(quotient, fg_saved(node, RESULT)), fg_input_shape(node, B)));
 }
 
+static bool check_operands(const char *op, fg_tensor a, fg_tensor b, fg_shape *result) {
+    fg_context *fg = FGI_CONTEXT_OF(a, b);
+    const fgi_tensor *left = fgi_float_argument(fg, op, "a", a), *right = fgi_float_argument(fg, op, "b", b);
+    if (!left || !right || !fgi_check_types(op, "a", a, "b", b))
+        return false;
+    if (!fgi_broadcast_shapes(&left->shape, &right->shape, result))
+        fg_fail(fg, FG_INVALID, "%s: a %s and b %s do not broadcast", op, FGI_TEXT_OF(a), FGI_TEXT_OF(b));
+    return fg->status == FG_OK;
+}
+
 static fg_tensor binary(fgi_binary_op which, fg_tensor a, fg_tensor b) {
     static const fg_op ops[] = {
         [FGI_ADD] = FGI_OP("add", binary_attrs, binary_forward, add_backward),
@@ -77,14 +87,10 @@ static fg_tensor binary(fgi_binary_op which, fg_tensor a, fg_tensor b) {
     };
     const fg_op *op = &ops[which];
     fg_context *fg = FGI_CONTEXT_OF(a, b);
-    const fgi_tensor *left = fgi_float_argument(fg, op->name, "a", a),
-                     *right = fgi_float_argument(fg, op->name, "b", b);
-    if (!left || !right || !fgi_check_types(op->name, "a", a, "b", b))
-        return fgi_failed(fg);
     binary_attrs attrs = {.op = which};
-    if (!fgi_broadcast_shapes(&left->shape, &right->shape, &attrs.shape))
-        return fg_fail(fg, FG_INVALID, "%s: a %s and b %s do not broadcast", op->name, FGI_TEXT_OF(a), FGI_TEXT_OF(b));
-    if (left->dtype == right->dtype)
+    if (!check_operands(op->name, a, b, &attrs.shape))
+        return fgi_failed(fg);
+    if (fg_dtype_of(a) == fg_dtype_of(b))
         return fg_apply(op, FGI_TENSORS(a, b), &attrs);
     const fg_scope scope = fg_scope_begin(fg);
     fgi_promote(&a, &b);
@@ -101,6 +107,17 @@ fg_tensor fg_sub(fg_tensor a, fg_tensor b) {
 
 fg_tensor fg_mul(fg_tensor a, fg_tensor b) {
     return binary(FGI_MUL, a, b);
+}
+
+fg_status fg_mul_backward(fg_tensor grad, fg_tensor a, fg_tensor b, fg_tensor *da, fg_tensor *db) {
+    static const fg_op op = FGI_OP("mul_backward", binary_attrs, binary_forward, mul_backward);
+    fgi_direct call = {.name = op.name, .grad = grad, .in = {a, b}, .wanted = {da, db}};
+    binary_attrs attrs = {.op = FGI_MUL};
+    if (check_operands(op.name, a, b, &attrs.shape) && fgi_direct_begin(&call, attrs.shape)) {
+        fgi_promote(&a, &b);
+        fgi_direct_rule(&call, &op, (const fg_tensor[]){a, b}, &attrs);
+    }
+    return fgi_direct_end(&call);
 }
 
 fg_tensor fg_div(fg_tensor a, fg_tensor b) {

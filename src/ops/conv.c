@@ -2,8 +2,8 @@
  *     z = conv(norm(x), weight) + bias,  and the moments of z */
 #include "kernels/conv.h"
 #include "bilinear.h"
+#include "direct.h"
 #include "norm.h"
-#include "op.h"
 #include "window.h"
 #include <string.h>
 
@@ -220,6 +220,44 @@ fg_tensor fg_conv2d(fg_tensor x, fg_tensor weight, fg_tensor bias, const fg_wind
 
 fg_tensor fg_conv2d_depthwise(fg_tensor x, fg_tensor weight, fg_tensor bias, const fg_window_options *window) {
     return convolve(&(request){"conv2d_depthwise", true, x, weight, bias, window, NULL}).z;
+}
+
+/* The rule of a convolution with no norm, whose node has saved its two inputs. */
+static void plain_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    const fgi_bilinear *form = attrs;
+    const fg_tensor x = fg_saved(node, FGI_IMAGE), weight = fg_saved(node, FGI_WEIGHTS);
+    const bool needs_dx = fg_needs_grad(node, FGI_IMAGE), needs_d_weight = fg_needs_grad(node, FGI_WEIGHTS);
+    if (form->window.batch == 0) {
+        fgi_zero_gradients(node, grad_in);
+    } else if (fgi_recording(node)) {
+        grad_in[FGI_IMAGE] = needs_dx ? fgi_partial(form, FGI_IMAGE, FG_NONE, weight, grad[0]) : FG_NONE;
+        grad_in[FGI_WEIGHTS] = needs_d_weight ? fgi_partial(form, FGI_WEIGHTS, x, FG_NONE, grad[0]) : FG_NONE;
+    } else {
+        fgi_conv_args args = geometry(form);
+        args.x = fgi_in(x, FG_CHANNELS_LAST);
+        args.weight = fgi_in(weight, FG_CHANNELS_LAST);
+        args.dz = fgi_in(grad[0], FG_CHANNELS_LAST);
+        args.dx = fgi_grad_out(node, grad_in, FGI_IMAGE, FG_CHANNELS_LAST);
+        args.d_weight = fgi_grad_out(node, grad_in, FGI_WEIGHTS, FG_CHANNELS_LAST);
+        FGI_LAUNCH(node->context, conv_backward, &args);
+    }
+}
+
+fg_status fg_conv2d_depthwise_backward(fg_tensor grad, fg_tensor x, fg_tensor weight, const fg_window_options *window,
+                                       fg_tensor *dx, fg_tensor *d_weight, fg_tensor *d_bias) {
+    static const fg_op op = FGI_OP("conv2d_depthwise_backward", fgi_bilinear, conv_forward, plain_backward);
+    fgi_direct call = {.name = op.name, .grad = grad, .in = {x, weight}, .wanted = {dx, d_weight, d_bias}};
+    fgi_bilinear form;
+    if (plan(fgi_direct_context(&call), &(request){op.name, true, x, weight, FG_NONE, window, NULL}, &form) &&
+        fgi_direct_begin(&call, form.shapes[FGI_RESULT])) {
+        const fg_tensor in[] = {fgi_as(x, form.dtypes[FGI_IMAGE]),
+                                fgi_as_channels_last(weight, form.dtypes[FGI_WEIGHTS])};
+        call.grad = fgi_as_channels_last(grad, form.dtypes[FGI_RESULT]);
+        fgi_direct_rule(&call, &op, in, &form);
+        if (d_bias)
+            call.gradients[FGI_DIRECT_INPUTS] = fgi_bias_gradient(call.grad);
+    }
+    return fgi_direct_end(&call);
 }
 
 fg_measured fg_conv2d_fused(fg_tensor x, fg_tensor weight, fg_tensor bias, const fg_window_options *window,

@@ -1,6 +1,6 @@
 /* Products with a diagonal matrix, real and complex. */
+#include "direct.h"
 #include "kernels/product.h"
-#include "op.h"
 
 enum { MATRIX, DIAGONAL };
 
@@ -50,29 +50,54 @@ static void dgmm_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_
     FGI_LAUNCH(node->context, dgmm_backward, &args);
 }
 
-static fg_tensor diagonal_product(fg_tensor a, fg_tensor d, fg_side side, bool is_complex) {
-    const fg_op op = FGI_FUSED_OP(is_complex ? "cdgmm" : "dgmm", fgi_dgmm_args, dgmm_forward, dgmm_backward);
+static const fg_op products[] = {FGI_FUSED_OP("dgmm", fgi_dgmm_args, dgmm_forward, dgmm_backward),
+                                 FGI_FUSED_OP("cdgmm", fgi_dgmm_args, dgmm_forward, dgmm_backward)};
+
+static bool check_operands(fg_tensor a, fg_tensor d, fg_side side, bool is_complex) {
+    const char *name = products[is_complex].name;
     fg_context *fg = FGI_CONTEXT_OF(a, d);
-    if (!fgi_ranked_argument(fg, op.name, "a", a, is_complex ? "[M,N,2]" : "[M,N]") ||
-        !fgi_float_argument(fg, op.name, "d", d) || !fgi_check_types(op.name, "a", a, "d", d))
-        return fgi_failed(fg);
+    if (!fgi_ranked_argument(fg, name, "a", a, is_complex ? "[M,N,2]" : "[M,N]") ||
+        !fgi_float_argument(fg, name, "d", d) || !fgi_check_types(name, "a", a, "d", d))
+        return false;
     const fg_shape matrix = fg_shape_of(a), diagonal = fg_shape_of(d);
-    if (side != FG_RIGHT && side != FG_LEFT)
-        return fg_fail(fg, FG_INVALID, "%s: side %d is neither FG_RIGHT nor FG_LEFT", op.name, (int)side);
-    if (is_complex && matrix.dims[2] != 2)
-        return fg_fail(fg, FG_INVALID, "cdgmm: a is %s, and must be [M,N,2]", FGI_TEXT_OF(a));
     const fg_shape expected = {is_complex ? 2 : 1, {matrix.dims[side == FG_RIGHT ? 1 : 0], 2}};
-    if (!fgi_same_shape(&diagonal, &expected))
-        return fg_fail(fg, FG_INVALID, "%s: d is %s, and on the %s of a %s must be %s", op.name, FGI_TEXT_OF(d),
-                       side == FG_RIGHT ? "right" : "left", FGI_TEXT_OF(a), FGI_SHAPE_TEXT(expected));
-    const fg_scope scope = fg_scope_begin(fg);
+    if (side != FG_RIGHT && side != FG_LEFT)
+        fg_fail(fg, FG_INVALID, "%s: side %d is neither FG_RIGHT nor FG_LEFT", name, (int)side);
+    else if (is_complex && matrix.dims[2] != 2)
+        fg_fail(fg, FG_INVALID, "cdgmm: a is %s, and must be [M,N,2]", FGI_TEXT_OF(a));
+    else if (!fgi_same_shape(&diagonal, &expected))
+        fg_fail(fg, FG_INVALID, "%s: d is %s, and on the %s of a %s must be %s", name, FGI_TEXT_OF(d),
+                side == FG_RIGHT ? "right" : "left", FGI_TEXT_OF(a), FGI_SHAPE_TEXT(expected));
+    return fg->status == FG_OK;
+}
+
+static fgi_dgmm_args geometry(fg_tensor a, fg_side side, bool is_complex) {
+    const fg_shape matrix = fg_shape_of(a);
+    return (fgi_dgmm_args){.dtype = fg_dtype_of(a),
+                           .rows = matrix.dims[0],
+                           .columns = matrix.dims[1],
+                           .side = side,
+                           .is_complex = is_complex};
+}
+
+static fg_tensor diagonal_product(fg_tensor a, fg_tensor d, fg_side side, bool is_complex) {
+    if (!check_operands(a, d, side, is_complex))
+        return fgi_failed(FGI_CONTEXT_OF(a, d));
+    const fg_scope scope = fg_scope_begin(a.context);
     fgi_promote(&a, &d);
-    const fgi_dgmm_args args = {.dtype = fg_dtype_of(a),
-                                .rows = matrix.dims[0],
-                                .columns = matrix.dims[1],
-                                .side = side,
-                                .is_complex = is_complex};
-    return fg_scope_return(scope, fg_apply(&op, FGI_TENSORS(a, d), &args));
+    const fgi_dgmm_args args = geometry(a, side, is_complex);
+    return fg_scope_return(scope, fg_apply(&products[is_complex], FGI_TENSORS(a, d), &args));
+}
+
+static fg_status product_backward(fgi_direct call, fg_side side, bool is_complex) {
+    fg_tensor in[] = {call.in[MATRIX], call.in[DIAGONAL]};
+    if (check_operands(in[MATRIX], in[DIAGONAL], side, is_complex) &&
+        fgi_direct_begin(&call, fg_shape_of(in[MATRIX]))) {
+        fgi_promote(&in[MATRIX], &in[DIAGONAL]);
+        const fgi_dgmm_args args = geometry(in[MATRIX], side, is_complex);
+        fgi_direct_rule(&call, &products[is_complex], in, &args);
+    }
+    return fgi_direct_end(&call);
 }
 
 fg_tensor fg_dgmm(fg_tensor a, fg_tensor d, fg_side side) {
@@ -81,4 +106,14 @@ fg_tensor fg_dgmm(fg_tensor a, fg_tensor d, fg_side side) {
 
 fg_tensor fg_cdgmm(fg_tensor a, fg_tensor d, fg_side side) {
     return diagonal_product(a, d, side, true);
+}
+
+fg_status fg_dgmm_backward(fg_tensor grad, fg_tensor a, fg_tensor d, fg_side side, fg_tensor *da, fg_tensor *dd) {
+    return product_backward((fgi_direct){.name = "dgmm_backward", .grad = grad, .in = {a, d}, .wanted = {da, dd}}, side,
+                            false);
+}
+
+fg_status fg_cdgmm_backward(fg_tensor grad, fg_tensor a, fg_tensor d, fg_side side, fg_tensor *da, fg_tensor *dd) {
+    return product_backward((fgi_direct){.name = "cdgmm_backward", .grad = grad, .in = {a, d}, .wanted = {da, dd}},
+                            side, true);
 }

@@ -1,7 +1,7 @@
 /* Involution: a depthwise convolution whose kernel is another at each pixel, and is shared by a group of channels. */
 #include "kernels/involution.h"
 #include "bilinear.h"
-#include "op.h"
+#include "direct.h"
 #include "window.h"
 
 enum { X, KERNELS, BIAS };
@@ -87,24 +87,50 @@ static bool check_kernels(fg_context *fg, const fg_window_options *window, fgi_b
     return fg->status == FG_OK;
 }
 
-fg_tensor fg_involution2d(fg_tensor x, fg_tensor kernels, fg_tensor bias, const fg_window_options *given) {
-    static const fg_op op = FGI_FUSED_OP("involution2d", fgi_bilinear, involution_forward, involution_backward);
+static const fg_op involution = FGI_FUSED_OP("involution2d", fgi_bilinear, involution_forward, involution_backward);
+
+static bool plan(fg_tensor x, fg_tensor kernels, fg_tensor bias, const fg_window_options *given, fgi_bilinear *form) {
     fg_context *fg = FGI_CONTEXT_OF(x, kernels, bias);
+    const char *name = involution.name;
     const fg_dtype dtype = fgi_product_type(x);
-    fgi_bilinear form = {.names = {"involution2d_dx", "involution2d_dkernels", op.name},
-                         .launch = launch_partial,
-                         .dtypes = {dtype, dtype, dtype},
-                         .shapes = {fg_shape_of(x), fg_shape_of(kernels)}};
+    *form = (fgi_bilinear){.names = {"involution2d_dx", "involution2d_dkernels", name},
+                           .launch = launch_partial,
+                           .dtypes = {dtype, dtype, dtype},
+                           .shapes = {fg_shape_of(x), fg_shape_of(kernels)}};
     fg_window_options window;
-    if (!fgi_ranked_argument(fg, op.name, "x", x, "[N,C,H,W]") ||
-        !fgi_ranked_argument(fg, op.name, "kernels", kernels, "[N,groups*kh*kw,H',W']") ||
-        (fgi_given(bias) && !fgi_check_vector(fg, op.name, "bias", bias, fg_shape_of(x).dims[1])) ||
-        !fgi_check_types(op.name, "x", x, "kernels", kernels) || !fgi_check_types(op.name, "x", x, "bias", bias) ||
-        !fgi_read_window(fg, op.name, given, FGI_HAS_GROUPS | FGI_HAS_DILATION | FGI_NEEDS_KERNEL, &window) ||
-        !fgi_place_window(fg, op.name, &window, fg_shape_of(x), &form.window) || !check_kernels(fg, &window, &form))
-        return fgi_failed(fg);
-    form.shapes[FGI_RESULT] = fgi_window_output(&form.window, form.window.channels);
-    const fg_scope scope = fg_scope_begin(fg);
+    if (!fgi_ranked_argument(fg, name, "x", x, "[N,C,H,W]") ||
+        !fgi_ranked_argument(fg, name, "kernels", kernels, "[N,groups*kh*kw,H',W']") ||
+        (fgi_given(bias) && !fgi_check_vector(fg, name, "bias", bias, fg_shape_of(x).dims[1])) ||
+        !fgi_check_types(name, "x", x, "kernels", kernels) || !fgi_check_types(name, "x", x, "bias", bias) ||
+        !fgi_read_window(fg, name, given, FGI_HAS_GROUPS | FGI_HAS_DILATION | FGI_NEEDS_KERNEL, &window) ||
+        !fgi_place_window(fg, name, &window, fg_shape_of(x), &form->window) || !check_kernels(fg, &window, form))
+        return false;
+    form->shapes[FGI_RESULT] = fgi_window_output(&form->window, form->window.channels);
+    return true;
+}
+
+fg_tensor fg_involution2d(fg_tensor x, fg_tensor kernels, fg_tensor bias, const fg_window_options *window) {
+    fgi_bilinear form;
+    if (!plan(x, kernels, bias, window, &form))
+        return fgi_failed(FGI_CONTEXT_OF(x, kernels, bias));
+    const fg_dtype dtype = form.dtypes[FGI_IMAGE];
+    const fg_scope scope = fg_scope_begin(x.context);
     const fg_tensor in[] = {fgi_as_channels_last(x, dtype), fgi_as_channels_last(kernels, dtype), fgi_as_wide(bias)};
-    return fg_scope_return(scope, fg_apply(&op, 3, in, &form));
+    return fg_scope_return(scope, fg_apply(&involution, 3, in, &form));
+}
+
+fg_status fg_involution2d_backward(fg_tensor grad, fg_tensor x, fg_tensor kernels, const fg_window_options *window,
+                                   fg_tensor *dx, fg_tensor *d_kernels, fg_tensor *d_bias) {
+    fgi_direct call = {
+        .name = "involution2d_backward", .grad = grad, .in = {x, kernels}, .wanted = {dx, d_kernels, d_bias}};
+    fgi_bilinear form;
+    if (plan(x, kernels, FG_NONE, window, &form) && fgi_direct_begin(&call, form.shapes[FGI_RESULT])) {
+        const fg_dtype dtype = form.dtypes[FGI_IMAGE];
+        const fg_tensor in[] = {fgi_as(x, dtype), fgi_as(kernels, dtype)};
+        call.grad = fgi_as_channels_last(grad, dtype);
+        fgi_direct_rule(&call, &involution, in, &form);
+        if (d_bias)
+            call.gradients[BIAS] = fgi_bias_gradient(call.grad);
+    }
+    return fgi_direct_end(&call);
 }

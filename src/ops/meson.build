@@ -6,6 +6,7 @@ sources += files(
   'conv.c',
   'dgmm.c',
   'dirac.c',
+  'direct.c',
   'im2col.c',
   'involution.c',
   'loss.c',

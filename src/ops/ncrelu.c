@@ -1,6 +1,6 @@
 /* NCReLU splits x into two halves by its own signs. Splitting and merging by fixed signs are each other's gradient. */
 #include "kernels/ncrelu.h"
-#include "op.h"
+#include "direct.h"
 
 typedef struct {
     fg_tensor signs; /* read only by forward */
@@ -47,4 +47,14 @@ fg_tensor fg_ncrelu(fg_tensor x) {
 
 fg_tensor fgi_ncrelu_grad(fg_tensor g, fg_tensor x) {
     return by_signs(g, x, true);
+}
+
+fg_status fg_ncrelu_backward(fg_tensor grad, fg_tensor x, fg_tensor *dx) {
+    fgi_direct call = {.name = "ncrelu_backward", .grad = grad, .in = {x}, .wanted = {dx}};
+    fg_shape doubled = fg_shape_of(x);
+    doubled.dims[1] *= 2;
+    if (fgi_ranked_argument(fgi_direct_context(&call), call.name, "x", x, "[N,C,...]") &&
+        fgi_direct_begin(&call, doubled) && dx)
+        call.gradients[0] = fgi_ncrelu_grad(fgi_as(grad, fg_dtype_of(x)), x);
+    return fgi_direct_end(&call);
 }

@@ -30,6 +30,12 @@ static void open_device(fg_context *fg, const char *name) {
         fg_fail(fg, FG_INVALID, "fg_open: device \"%s\" is not auto, cpu, cuda or cuda:N", name);
 }
 
+void fgi_start_loss_scale(fg_context *fg) {
+    const float first_scale[2] = {65536, 0};
+    if (fg->device.precision == FG_MIXED_F16)
+        fg->loss_scale = fgi_take(fg_from_data(fg, FG_F32, FG_SHAPE(2), first_scale, sizeof first_scale));
+}
+
 static void start(fg_context *fg, const fg_context_options *options) {
     if (options->threads < 0) {
         fg_fail(fg, FG_INVALID, "fg_open: threads is %d, and must not be negative", options->threads);
@@ -54,10 +60,7 @@ static void start(fg_context *fg, const fg_context_options *options) {
         return;
     }
     device->backend->upload(device, device->words, &words, sizeof words);
-    if (options->precision == FG_MIXED_F16) {
-        const float first_scale[2] = {65536, 0};
-        fg->loss_scale = fgi_take(fg_from_data(fg, FG_F32, FG_SHAPE(2), first_scale, sizeof first_scale));
-    }
+    fgi_start_loss_scale(fg);
     fgi_autograd_open(fg);
 }
 
@@ -89,6 +92,14 @@ fg_status fg_close(fg_context *fg) {
     fgi_drop_gradients(fg);
     fgi_close_handles(fg);
     fgi_release(fg->loss_scale);
+    if (fg->exchange)
+        fg->exchange->close(fg);
+    else
+        fgi_context_free(fg);
+    return status;
+}
+
+void fgi_context_free(fg_context *fg) {
     fgi_pool_close(fg);
     if (fg->device.words)
         fg->device.backend->release(&fg->device, fg->device.words);
@@ -101,7 +112,6 @@ fg_status fg_close(fg_context *fg) {
         }
     free(fg->message);
     free(fg);
-    return status;
 }
 
 const char *fg_version(void) {

@@ -47,6 +47,13 @@ typedef struct {
     size_t first_bytes;
 } fgi_loop;
 
+/* Memory that is shared with another framework; src/io/exchange.c defines these. */
+typedef struct {
+    void (*give_back)(fg_context *fg, fgi_block *borrowed);
+    void (*collect)(fg_context *fg); /* takes back what the other side has finished with */
+    void (*close)(fg_context *fg);   /* calls fgi_context_free when the last loan has ended */
+} fgi_exchange;
+
 enum { FGI_OBJECT_GRAIN = 16, FGI_OBJECT_SIZES = 256, FGI_LAYER_PATH = 160 };
 
 struct fg_context {
@@ -61,6 +68,7 @@ struct fg_context {
     fgi_handles handles;
     fgi_tape tape;
     fgi_owned *owned;
+    fgi_exchange *exchange; /* NULL if nothing was ever shared */
     fgi_tensor *loss_scale; /* under FG_MIXED_F16, f32 [2]: the scale, and the steps since it changed */
     fgi_watch *watch;       /* what is being traced or checked; NULL if nothing ever was */
     fgi_loop forward_loop, backward_loop;
@@ -73,6 +81,9 @@ struct fg_context {
     bool fusion;
     char layer[FGI_LAYER_PATH]; /* the path of the module that is running, for messages */
 };
+
+void fgi_start_loss_scale(fg_context *fg);
+void fgi_context_free(fg_context *fg); /* once it has no tensors */
 
 /* Host memory for the engine's small objects, which are recycled so that a step seldom calls malloc.
  * Those of one size share a chain of spares, linked through their first word. */

@@ -91,6 +91,8 @@ static void report_fault(fg_context *fg) {
 fg_status fg_synchronize(fg_context *fg) {
     if (fgi_host_may_transfer(fg, "fg_synchronize"))
         report_fault(fg);
+    if (fg && fg->exchange)
+        fg->exchange->collect(fg);
     return fg_error(fg);
 }
 

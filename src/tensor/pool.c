@@ -59,7 +59,10 @@ static fgi_block *best_fit(fg_context *fg, bool small, size_t bytes) {
 }
 
 static void free_segment(fg_context *fg, fgi_block *block) {
-    fg->device.backend->release(&fg->device, block->memory);
+    if (fg->pool.allocator.release)
+        fg->pool.allocator.release(block->memory, fg->pool.allocator.user);
+    else
+        fg->device.backend->release(&fg->device, block->memory);
     fg->pool.held -= block->bytes;
     fgi_object_free(fg, block, sizeof *block);
 }
@@ -78,10 +81,22 @@ static size_t trim(fg_context *fg, bool small) {
     return held - fg->pool.held;
 }
 
+static void *allocate(fg_context *fg, size_t bytes) {
+    const fg_allocator *adopted = &fg->pool.allocator;
+    if (!adopted->allocate)
+        return fg->device.backend->allocate(&fg->device, bytes);
+    void *memory = adopted->allocate(bytes, adopted->user);
+    if ((uintptr_t)memory % fg->device.alignment == 0)
+        return memory;
+    adopted->release(memory, adopted->user);
+    fg_fail(fg, FG_INVALID, "the adopted allocator gave memory that is not aligned to %zu bytes", fg->device.alignment);
+    return NULL;
+}
+
 static fgi_block *new_segment(fg_context *fg, bool small, size_t bytes) {
     fgi_pool *pool = &fg->pool;
     fgi_block *block = bytes <= pool->limit - pool->held ? fgi_object_new(fg, sizeof *block) : NULL;
-    char *memory = block ? fg->device.backend->allocate(&fg->device, bytes) : NULL;
+    char *memory = block ? allocate(fg, bytes) : NULL;
     if (!memory) {
         fgi_object_free(fg, block, sizeof *block);
         return NULL;
@@ -106,6 +121,10 @@ static fgi_block *grow(fg_context *fg, bool small, size_t bytes) {
 
 static fgi_block *find_room(fg_context *fg, bool small, size_t bytes) {
     fgi_block *block = fg->pool.off ? NULL : best_fit(fg, small, bytes);
+    if (!block && fg->exchange) {
+        fg->exchange->collect(fg);
+        block = fg->pool.off ? NULL : best_fit(fg, small, bytes);
+    }
     return block ? block : grow(fg, small, bytes);
 }
 

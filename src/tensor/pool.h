@@ -3,7 +3,7 @@
 #ifndef FGI_POOL_H
 #define FGI_POOL_H
 
-#include <fusegrad/context.h>
+#include <fusegrad/stream.h>
 
 typedef struct fgi_block fgi_block;
 struct fgi_block {
@@ -25,7 +25,8 @@ typedef struct {
     fgi_block *scratch;
     fgi_block *survivors; /* the blocks in use that were taken during a capture */
     size_t live, held, peak, limit;
-    bool off; /* each block is a segment and nothing is reused, so that sanitizers see every overrun */
+    bool off;               /* each block is a segment and nothing is reused, so that sanitizers see every overrun */
+    fg_allocator allocator; /* if it is set, segments come from it, and the pool is off */
 } fgi_pool;
 
 void fgi_pool_open(fg_context *fg, size_t limit);

@@ -61,7 +61,7 @@ fgi_tensor *fgi_retain(fgi_tensor *x) {
 void fgi_storage_release(fg_context *fg, fgi_storage *storage) {
     if (--storage->references > 0)
         return;
-    fgi_pool_give(fg, storage->block);
+    (storage->borrowed ? fg->exchange->give_back : fgi_pool_give)(fg, storage->block);
     fgi_object_free(fg, storage, sizeof *storage);
 }
 
@@ -92,6 +92,8 @@ const void *fgi_read(const fgi_tensor *x) {
 }
 
 void *fgi_write(fgi_tensor *x) {
+    if (x && x->storage->read_only)
+        fg_fail(x->context, FG_INVALID, "cannot update %s, a read-only import", FGI_SHAPE_TEXT(x->shape));
     return first_element(x, true);
 }
 

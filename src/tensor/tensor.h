@@ -9,6 +9,7 @@ typedef struct {
     uint64_t version; /* counts writes, so that backward can tell that a saved value has changed */
     size_t bytes;
     fgi_block *block;
+    bool borrowed, read_only;   /* the block is another framework's, which may forbid writes */
     const fgi_capture *seen_by; /* the capture that already holds this storage */
     uint32_t seen_at;           /* and where */
 } fgi_storage;

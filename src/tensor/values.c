@@ -184,6 +184,8 @@ double fg_item(fg_tensor x) {
 /* ---- In place ---- */
 
 static bool check_writable(const char *call, const fgi_tensor *x) {
+    if (x->storage->read_only)
+        fg_fail(x->context, FG_INVALID, "%s: cannot write to an import that is read-only, or overlaps itself", call);
     if (x->reshaped || fgi_is_broadcast(x))
         fg_fail(x->context, FG_INVALID, "%s: cannot write to %s", call,
                 x->reshaped ? "a reshape, which may or may not share its source's storage" : "a broadcast view");
@@ -202,7 +204,9 @@ fg_status fg_assign(fg_tensor target, fg_tensor source) {
                 to->dtype != from->dtype ? "; use fg_cast" : "");
         return fg->status;
     }
-    const bool may_overlap = to->storage == from->storage;
+    const fgi_block *a = to->storage->block, *b = from->storage->block; /* imports can share memory, but not storage */
+    const bool may_overlap = (uintptr_t)a->memory < (uintptr_t)b->memory + b->bytes &&
+                             (uintptr_t)b->memory < (uintptr_t)a->memory + a->bytes;
     from = may_overlap ? fgi_clone(from, from->dtype, fgi_memory_order(from)) : fgi_retain(from);
     copy_values(to, from, fg->in_step); /* on a GPU, a step runs on after a fault that the host has not seen */
     fgi_release(from);
