@@ -19,8 +19,9 @@ objects = []
 dependencies = [libm]
 embedded_args = [] # link arguments for the archives that become a part of the static library
 static_args = []   # and for what a program must link beside it
+features = {}      # for `fusegrad info`: by option, the version that is built in, or ''
 config = configuration_data()
-foreach folder : ['tensor', 'autograd', 'cpu', 'cuda', 'ops', 'nn', 'io', 'train', 'models']
+foreach folder : ['tensor', 'autograd', 'cpu', 'cuda', 'ops', 'nn', 'io', 'train', 'models', 'info']
   subdir('src' / folder)
 endforeach
 configure_file(output: 'fgi_config.h', configuration: config)

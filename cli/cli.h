@@ -99,5 +99,6 @@ int cli_eval(cli_call *call);
 int cli_predict(cli_call *call);
 int cli_bench(cli_call *call);
 int cli_gradcheck(cli_call *call);
+int cli_info(cli_call *call);
 
 #endif

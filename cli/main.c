@@ -9,6 +9,7 @@ static const cli_command commands[] = {
     {"predict", "IMAGE... | BATCH.npy", "Classify photos, or preprocessed images in an array", cli_predict},
     {"bench", "[OP...]", "Time a training step of a model, or single ops", cli_bench},
     {"gradcheck", "[OP...]", "Check the gradients of the built-in ops", cli_gradcheck},
+    {"info", NULL, "Show what this build can use on this machine, and why not the rest", cli_info},
     {0},
 };
 

@@ -9,6 +9,7 @@
 #include "fusegrad/data.h"
 #include "fusegrad/dlpack.h"
 #include "fusegrad/gradcheck.h"
+#include "fusegrad/info.h"
 #include "fusegrad/inspect.h"
 #include "fusegrad/kernel.h"
 #include "fusegrad/layers.h"

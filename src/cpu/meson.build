@@ -1,5 +1,6 @@
 openmp = dependency('openmp', required: get_option('openmp'))
 dependencies += openmp
+features += {'openmp': openmp.found() ? openmp.version() : ''}
 static_args += openmp.found() ? ['-fopenmp'] : []
 sources += files(
   'backend.c',

@@ -1,5 +1,6 @@
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 with_cuda = nvcc.found()
+cuda_lack = with_cuda ? 'the toolkit lacked cudart_static, cublas_v2.h or nvrtc.h' : 'nvcc was not found'
 if with_cuda
   cuda_version = run_command(nvcc, '--version', check: true).stdout().split('release ')[1].split(',')[0]
   if cuda_version.version_compare('< 12.4')
@@ -7,6 +8,7 @@ if with_cuda
     assert(not get_option('cuda').enabled(), too_old)
     warning(too_old + ': building for the CPU only')
     with_cuda = false
+    cuda_lack = 'nvcc was @0@, older than 12.4'.format(cuda_version)
   endif
 endif
 if with_cuda
@@ -21,6 +23,7 @@ if with_cuda
   endforeach
 endif
 config.set10('FGI_WITH_CUDA', with_cuda)
+features += {'cuda': with_cuda ? '@0@, for sm_@1@'.format(cuda_version, ', sm_'.join(get_option('gpu_archs'))) : ''}
 if not with_cuda
   sources += files('no_nvrtc.c')
   subdir_done()

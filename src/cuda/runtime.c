@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 /* These poison the process's CUDA context: every later call fails with them too. */
 static bool is_sticky(cudaError_t result) {
@@ -87,7 +88,8 @@ void *fgi_cuda_library(const char *file_name) {
     for (size_t i = 0; i < sizeof folders / sizeof *folders && !library; i++) {
         char path[sizeof FGI_CUDA_ROOT + 128];
         (void)snprintf(path, sizeof path, "%s/%s/%s", FGI_CUDA_ROOT, folders[i], file_name);
-        library = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+        if (access(path, F_OK) == 0)
+            library = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
     }
     return library;
 }

@@ -5,6 +5,7 @@ foreach name, file : {'libzip': 'zip', 'libpng': 'png', 'libjpeg': 'jpeg', 'jans
   found = optional.found() and (name != 'libjpeg' or cc.has_function('jpeg_crop_scanline', dependencies: optional))
   assert(found or not get_option(name).enabled(), 'the option libjpeg needs libjpeg-turbo')
   config.set10('FGI_WITH_' + name.to_upper(), found)
+  features += {name: found ? optional.version() : ''}
   if found
     file_libraries += optional
     # Not Requires.private: libzip's own would ask for -lbz2 and -lssl, which Debian does not install with it.
