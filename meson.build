@@ -34,6 +34,10 @@ compiled = static_library('objects', sources, objects: objects, c_args: library_
 exports_map = files('packaging/exports.map')
 shared_link_args = ['-Wl,--version-script=' + meson.current_source_dir() / 'packaging/exports.map',
                     '-Wl,-Bsymbolic-functions']
+if get_option('python')
+  subdir('python')
+  subdir_done()
+endif
 with_shared = get_option('default_library') != 'static'
 with_static = get_option('default_library') != 'shared'
 

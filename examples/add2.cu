@@ -1,16 +1,19 @@
 /* An op of one's own with a CUDA kernel that nvcc compiles ahead, and a CPU twin: add2(a, b) = a + b.
- * The program checks its gradient, times it beside fg_add, and trains with it. */
+ * The program checks its gradient, times it beside fg_add, and trains with it.
+ * As a shared library it serves add2.py; without nvcc it also compiles as C++, for the CPU alone. */
 #include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <fusegrad.h>
 
+#ifdef __CUDACC__
 template <class T>
 __global__ void add2_kernel(T *y, const T *a, const T *b, int64_t count) {
     const int64_t i = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
     if (i < count)
         y[i] = a[i] + b[i];
 }
+#endif
 
 template <class T>
 static void add2_values(fg_tensor sum, const fg_tensor in[], fg_dtype dtype) {
@@ -25,9 +28,13 @@ static void add2_values(fg_tensor sum, const fg_tensor in[], fg_dtype dtype) {
             y[i] = a[i] + b[i];
         return;
     }
+#ifdef __CUDACC__
     add2_kernel<<<(unsigned)((count + 255) / 256), 256, 0, (cudaStream_t)fg_cuda_stream(fg)>>>(y, a, b, count);
     if (const cudaError_t error = cudaGetLastError())
         fg_fail(fg, FG_DEVICE_FAULT, "add2: %s", cudaGetErrorString(error));
+#else
+    fg_fail(fg, FG_UNSUPPORTED, "add2: it has no GPU kernel, since it was not compiled by nvcc");
+#endif
 }
 
 static void add2_forward(fg_node *, const fg_tensor in[], fg_tensor out[], const void *) {
@@ -51,6 +58,11 @@ static fg_tensor add2(fg_tensor a, fg_tensor b) {
     static const fg_op op = FG_OP(.name = "add2", .forward = add2_forward, .backward = add2_backward);
     const fg_tensor in[] = {a, b};
     return fg_apply(&op, 2, in, nullptr);
+}
+
+/* An fg_function, as the gradient check and Python's fusegrad.Op take it. */
+extern "C" fg_tensor add2_function(const fg_tensor in[], void *) {
+    return add2(in[0], in[1]);
 }
 
 static double microseconds(fg_tensor (*add)(fg_tensor, fg_tensor), fg_tensor a, fg_tensor b, int calls) {
@@ -106,7 +118,7 @@ int main() {
     fg_context *fg = fg_open(nullptr);
     const fg_tensor in[] = {fg_require_grad(fg_randn(fg, FG_F32, FG_SHAPE(3, 4))),
                             fg_require_grad(fg_randn(fg, FG_F32, FG_SHAPE(3, 4)))};
-    if (fg_gradcheck([](const fg_tensor x[], void *) { return add2(x[0], x[1]); }, 2, in, nullptr) == FG_OK)
+    if (fg_gradcheck(add2_function, 2, in, nullptr) == FG_OK)
         puts("the gradient matches finite differences");
     time_both(fg);
     const double loss = train(fg);
