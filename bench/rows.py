@@ -32,6 +32,7 @@ class Figure:
 class Row:
     measure: Callable[[Programs], Iterator[Figure]]
     compiles: tuple[str, ...] = ()  # peer commands whose kernels can be compiled ahead
+    needs_package: bool = False
 
 
 def best_of(programs: Programs, key: str, *sides: Callable[[], list[Line]]) -> list[list[Line]]:
@@ -58,6 +59,18 @@ def step_times(programs: Programs, *sides: Callable[[], list[Line]]) -> list[flo
 def cliffs(precision: str, programs: Programs) -> Iterator[Figure]:
     for line in best_of(programs, "ms", partial(programs.ours, f"bench --cliffs --precision {precision}"))[0]:
         yield Figure(CLIFFS, f"{line['op']}, {precision}", line["ms"], line["bound"] / 3, "the usual case", at_most=3)
+
+
+def involution_in_pytorch(device: str, batch: int, precision: str, mode: str) -> Row:
+    options = f"--device {device} --model rednet26 --batch {batch} --precision {precision} --mode {mode}"
+    sides = f"time_fused_step.py {options}", f"time_step.py {options}"
+
+    def measure(programs: Programs) -> Iterator[Figure]:
+        ours, theirs = step_times(programs, *(partial(programs.peer, side) for side in sides))
+        what = f"PyTorch's rednet26 with our involution, batch {batch}, {precision}"
+        yield Figure(MORE, what, ours, theirs, f"without it; both {mode}", times_less=2)
+
+    return Row(measure, sides if mode == "compile" else (), needs_package=True)
 
 
 # ---- On a GPU ----
@@ -140,6 +153,7 @@ GPU_ROWS = {
     "cliffs": Row(partial(cliffs, "bf16")),
     "sizes": Row(gpu_sizes),
     "training": Row(gpu_training),
+    "in-pytorch": involution_in_pytorch("cuda", 128, "bf16", "compile"),
 }
 
 # ---- On a CPU ----
@@ -253,5 +267,6 @@ CPU_ROWS = {
     "inference": Row(cpu_inference),
     "scalars": Row(cpu_scalars),
     "memory": Row(cpu_memory),
+    "in-pytorch": involution_in_pytorch("cpu", 8, "f32", "eager"),
 }
 ROWS = {"cpu": CPU_ROWS, "cuda": GPU_ROWS}

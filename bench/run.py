@@ -57,13 +57,22 @@ def describe_machine(programs: Programs) -> str:
     return line["device_name"].replace("CPU", names[0].strip() if names else platform.machine(), 1)
 
 
+def build_package() -> None:
+    """For this Python, and puts it where the peer's scripts find it."""
+    script, env = BENCH.parent / "scripts" / "package", os.environ | {"FG_PYTHON": sys.executable}
+    folder = subprocess.check_output([script], env=env, text=True).strip()
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+
+
 def measure(args: argparse.Namespace, names: list[str], machines: Machines) -> bool:
     if not args.fusegrad:
         subprocess.run([BENCH.parent / "scripts" / "setup"], check=True)
+        if any(ROWS[args.device][name].needs_package for name in names):
+            build_package()
     fusegrad = args.fusegrad or BENCH.parent / os.environ.get("FG_BUILD_DIR", "build") / "fusegrad"
     programs = Programs(fusegrad.resolve(), args.device, args.rounds or (3 if args.device == "cpu" else 1), args.data)
     machine, rows, succeeded = describe_machine(programs), ROWS[args.device], True
-    compiles = [command for name in names for command in rows[name].compiles]
+    compiles = list(dict.fromkeys(command for name in names for command in rows[name].compiles))
     if len(compiles) > 1 and not args.no_warm:
         print(f"compiling {len(compiles)} of PyTorch's programs side by side", file=sys.stderr, flush=True)
         warm_compile_cache(compiles)
@@ -87,7 +96,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW")
     parser.add_argument("--device", choices=ROWS, default="cpu")
-    parser.add_argument("--fusegrad", type=Path, help="a program that is already built (default: build it)")
+    parser.add_argument(
+        "--fusegrad", type=Path, help="an already built program; the Python package is not built either"
+    )
     parser.add_argument("--rounds", type=int, help="of each side in turn; the best counts (default: 3, on a GPU 1)")
     parser.add_argument("--no-warm", action="store_true", help="do not first compile PyTorch's rows side by side")
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
