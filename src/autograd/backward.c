@@ -89,14 +89,21 @@ static bool must_run(const fg_node *node) {
 }
 
 /* Marks the inputs that lead to a wanted gradient, and turns the list round. Finds what cannot run before anything
- * does. */
+ * does. A leaf moves next to its earliest user, so that its hook runs as soon as its gradient is complete. */
 static void prune(fgi_pass *p) {
     fg_node *reversed = NULL;
     for (fg_node *node = p->nodes, *next; node; node = next) {
         next = node->next;
-        push(&reversed, node);
-        for (fgi_input *input = node->inputs; input < node->inputs + node->input_count; input++)
+        if (fgi_is_leaf(node) && next) {
+            node->next = node; /* until it has its place */
+            continue;
+        }
+        for (fgi_input *input = node->inputs; input < node->inputs + node->input_count; input++) {
             input->needed = input->node && (input->node->outputs[input->output].wanted || must_run(input->node));
+            if (input->node && input->node->next == input->node)
+                push(&reversed, input->node);
+        }
+        push(&reversed, node);
         if (!must_run(node))
             continue;
         if (node->spent)
