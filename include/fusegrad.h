@@ -18,6 +18,7 @@
 #include "fusegrad/norm.h"
 #include "fusegrad/ops.h"
 #include "fusegrad/optimizer.h"
+#include "fusegrad/ranks.h"
 #include "fusegrad/step.h"
 #include "fusegrad/stream.h"
 #include "fusegrad/tensor.h"

@@ -103,6 +103,9 @@ typedef struct {
     double min_crop_area; /* the least share of an image that FG_CROP_FLIP keeps; default 0.08 */
     int min_batch;        /* a last batch with fewer images is dropped */
     int workers;          /* threads that decode and resize ahead of the step; default: the context's count */
+    /* Each rank (ranks.h) gets a part of every batch, which may be empty. Unless batch norm is synchronised, a part
+     * that is not empty has at least min_batch images. */
+    bool split_among_ranks;
     char end_;
 } fg_loader_options;
 #define FG_LOADER(...) FG_OPTIONS(fg_loader_options, __VA_ARGS__)

@@ -68,7 +68,7 @@ fg_context *fg_module_context(const fg_module *module);
  * The path lasts for that call; the handle belongs to the caller's scope. */
 typedef void (*fg_tensor_visitor)(const char *path, fg_tensor x, fg_tensor_role role, void *user);
 fg_status fg_module_visit(fg_module *module, fg_tensor_visitor visit, void *user);
-int64_t fg_parameter_count(const fg_module *module); /* in elements */
+int64_t fg_parameter_count(const fg_module *module); /* in elements; one that layers share counts once */
 /* Prints a line a module with its output shape for an input of this shape, and its parameter count.
  * It runs the module once in evaluation mode, and leaves it as it was. */
 fg_status fg_module_summary(fg_module *module, fg_shape input, FILE *out);

@@ -62,7 +62,9 @@ typedef struct {
 } fg_train_options;
 #define FG_TRAIN(...) FG_OPTIONS(fg_train_options, __VA_ARGS__)
 
-/* Minimises cross-entropy. held_out may be NULL; otherwise it is given the training set's preprocessing. */
+/* Minimises cross-entropy. held_out may be NULL; otherwise it is given the training set's preprocessing.
+ * It is collective (ranks.h): all ranks start from the network of rank 0, split each batch, and stop when any is asked
+ * to. Rank 0 alone reads and writes the run's files, and calls on_progress. */
 fg_status fg_train(fg_module *net, fg_dataset *train, fg_dataset *held_out, const fg_train_options *options);
 
 /* For photos or pretrained weights, where the defaults above suit less well: fills in the epochs, batch, rate,
@@ -81,7 +83,8 @@ typedef struct {
 } fg_evaluate_options;
 #define FG_EVALUATE(...) FG_OPTIONS(fg_evaluate_options, __VA_ARGS__)
 
-/* The accuracy from 0 to 1, in evaluation mode; NaN on failure. The network is left as it was. */
+/* The accuracy from 0 to 1, in evaluation mode; NaN on failure. The network is left as it was.
+ * It is collective (ranks.h): the ranks take the buffers of rank 0, split each batch, and all get the whole result. */
 double fg_evaluate(fg_module *net, fg_dataset *dataset, const fg_evaluate_options *options);
 
 FG_END_DECLS

@@ -11,6 +11,7 @@ sources += files(
   'dispatch.c',
   'narrow.c',
   'optimizer.c',
+  'pooled_moments.c',
   'threads.c',
   'reference/elementwise.c',
   'reference/norm_and_conv.c',

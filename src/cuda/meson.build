@@ -78,6 +78,7 @@ kernels = [
   'optimizer',
   'partials',
   'pool',
+  'pooled_moments',
   'reduce',
   'unary',
 ]

@@ -2,6 +2,7 @@
  * images are made by worker threads, and the same kernel finishes them. */
 #include "dataset.h"
 #include "kernels/batch.h"
+#include "nn/ranks.h"
 #include "ops/launch.h"
 #include "workers.h"
 #include <inttypes.h>
@@ -19,7 +20,9 @@ struct fg_loader {
     fgi_framing framing;
     fgi_batch_args args; /* all that does not change from batch to batch */
 
-    int64_t end; /* the images of an epoch */
+    int64_t end;                      /* the images of an epoch */
+    int rank, rank_count, least_part; /* how a batch is split */
+    int64_t largest_part;             /* the workers make batches of this size, with gaps where a part is smaller */
     int64_t epoch, position;
     bool begun;     /* order, the key and the workers are set for this epoch and position */
     int64_t *order; /* the row at each position */
@@ -56,8 +59,39 @@ static size_t made_image_bytes(const fg_loader *loader) {
     return (size_t)size->height * (size_t)size->width * (size_t)size->channels * fg_dtype_size(loader->args.pixel_type);
 }
 
-static bool make_image(void *user, int64_t position, void *image, fgi_problem *problem) {
+typedef struct {
+    int64_t whole;        /* the images of the batch */
+    int64_t first, count; /* the positions of a rank's */
+} part;
+
+/* Of the batch that begins at this position. The lower ranks take what is left over, and the higher ones go without. */
+static part part_of(const fg_loader *loader, int64_t position, int64_t rank) {
+    const int64_t left = loader->end - position, whole = left < loader->options.batch ? left : loader->options.batch;
+    const int64_t most = whole > loader->least_part ? whole / loader->least_part : 1;
+    const int64_t takers = most < loader->rank_count ? most : loader->rank_count;
+    const int64_t each = whole / takers, over = whole % takers;
+    if (rank >= takers)
+        return (part){whole, position, 0};
+    return (part){whole, position + rank * each + (rank < over ? rank : over), each + (rank < over)};
+}
+
+static void plan_parts(fg_loader *loader) {
+    const fg_context *fg = loader->arena.fg;
+    const fg_loader_options *options = &loader->options;
+    loader->rank = options->split_among_ranks ? fg_rank(fg) : 0;
+    loader->rank_count = options->split_among_ranks ? fg_rank_count(fg) : 1;
+    loader->least_part = options->min_batch > 0 && !fg->sync_batch_norm ? options->min_batch : 1;
+    const int64_t first = part_of(loader, 0, 0).count;
+    const int64_t last = part_of(loader, loader->end - loader->end % options->batch, 0).count;
+    loader->largest_part = first > last ? first : last > 0 ? last : 1;
+}
+
+static bool make_image(void *user, int64_t place, void *image, fgi_problem *problem) {
     const fg_loader *loader = user;
+    const part own = part_of(loader, place / loader->largest_part * loader->options.batch, loader->rank);
+    const int64_t position = own.first + place % loader->largest_part;
+    if (position >= own.first + own.count)
+        return true;
     fgi_framing framing = loader->framing;
     framing.position = (uint64_t)position;
     return fgi_dataset_render(loader->dataset, loader->order[position], &framing, image, problem);
@@ -68,11 +102,11 @@ static void start_workers(fg_loader *loader) {
     const int threads = loader->options.workers ? loader->options.workers : fg_thread_count(fg);
     loader->args.gathered = true;
     loader->args.source_channels = loader->framing.channels;
-    loader->workers = fgi_workers_new(fg, threads, loader->options.batch, made_image_bytes(loader), make_image, loader);
+    loader->workers = fgi_workers_new(fg, threads, loader->largest_part, made_image_bytes(loader), make_image, loader);
 #if FGI_WITH_CUDA
     if (!fg_is_cuda(fg) || fg_error(fg))
         return;
-    const size_t bytes = (size_t)loader->options.batch * made_image_bytes(loader);
+    const size_t bytes = (size_t)loader->largest_part * made_image_bytes(loader);
     hold(&loader->pixels, fg_empty(fg, FG_U8, FG_SHAPE(2, (int64_t)bytes), FG_ROW_MAJOR));
     void *memory = fg_error(fg) ? NULL : fg_mutable_data(loader->pixels, FG_U8, FG_ROW_MAJOR);
     fgi_device *device = fgi_kernel_begin(fg);
@@ -154,6 +188,7 @@ fg_loader *fg_loader_new(fg_dataset *dataset, const fg_loader_options *given) {
     options.batch = count < options.batch ? (int)count : options.batch;
     *loader = (fg_loader){.arena.fg = fg, .dataset = dataset, .options = options};
     loader->end = rest < options.min_batch ? count - rest : count;
+    plan_parts(loader);
     dataset->users++;
     fgi_own(fg, &loader->link, destroy, loader);
     prepare(loader, preprocessing);
@@ -214,24 +249,29 @@ static void begin_epoch(fg_loader *loader) {
     loader->args.key = loader->framing.key = stream_key(loader, AUGMENTING);
     loader->args.rows = hold_copy(loader, &loader->rows, FG_I64, loader->order, (size_t)count * sizeof *loader->order);
     if (loader->workers)
-        fgi_workers_start(loader->workers, loader->position, loader->end);
+        fgi_workers_start(loader->workers, loader->position / loader->options.batch * loader->largest_part,
+                          fg_loader_length(loader) * loader->largest_part);
 }
 
-static void make_batch(fg_loader *loader, int64_t count) {
+static void make_batch(fg_loader *loader) {
     fg_context *fg = loader->arena.fg;
+    const part own = part_of(loader, loader->position, loader->rank);
+    const int64_t count = own.count;
+    if (loader->options.split_among_ranks)
+        fgi_note_whole_batch(fg, own.whole);
     fgi_batch_args args = loader->args;
     hold(&loader->images,
          fg_empty(fg, args.dtype, FG_SHAPE(count, args.channels, args.height, args.width), FG_CHANNELS_LAST));
     hold(&loader->labels, fg_empty(fg, FG_I64, FG_SHAPE(count), FG_ROW_MAJOR));
-    if (fg_error(fg) || (loader->workers && !(args.pixels = fgi_workers_take(loader->workers))))
+    if (fg_error(fg) || (loader->workers && !(args.pixels = fgi_workers_take(loader->workers))) || count == 0)
         return;
 #if FGI_WITH_CUDA
     if (loader->feed)
         args.pixels = fgi_cuda_feed_send(loader->feed, args.pixels, (size_t)count * made_image_bytes(loader));
 #endif
     args.count = count;
-    args.position = (uint64_t)loader->position;
-    args.rows += loader->position;
+    args.position = (uint64_t)own.first;
+    args.rows += own.first;
     args.images = fg_mutable_data(loader->images, args.dtype, FG_CHANNELS_LAST);
     args.labels = fg_mutable_data(loader->labels, FG_I64, FG_ROW_MAJOR);
     FGI_LAUNCH(fg, batch, &args);
@@ -251,10 +291,9 @@ bool fg_loader_next(fg_loader *loader, fg_tensor *images, fg_tensor *labels) {
     if (loader->position >= loader->end)
         fg_loader_seek(loader, loader->epoch + 1, 0);
     else if (!fg_error(fg)) {
-        const int64_t left = loader->end - loader->position;
         if (!loader->begun)
             begin_epoch(loader);
-        make_batch(loader, left < loader->options.batch ? left : loader->options.batch);
+        make_batch(loader);
         loader->begun = !fg_error(fg); /* after an error is cleared, the same batch is tried again */
         if (loader->begun) {
             loader->position += loader->options.batch;

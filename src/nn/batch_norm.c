@@ -1,5 +1,6 @@
 /* The batch norm layer. It computes nothing itself: the layer before it measures, and the one after it applies. */
 #include "module.h"
+#include "ranks.h"
 #include <math.h>
 
 enum { WEIGHT, BIAS, RUNNING_MEAN, RUNNING_VARIANCE, BATCHES };
@@ -16,11 +17,15 @@ static fgi_flow batch_norm_forward(fg_module *self, fgi_flow in) {
                                    "batch_norm: the layer has %" PRId64 " channels, and its input %" PRId64,
                                    fg_numel(weight), channels));
     fg_measured z = {.mean = fgi_member_at(self, RUNNING_MEAN), .variance = fgi_member_at(self, RUNNING_VARIANCE)};
-    if (self->training && !self->frozen)
-        z = fgi_settle_measured(in, FG_RUNNING(.mean = z.mean, .variance = z.variance,
-                                               .batches = fgi_member_at(self, BATCHES), .momentum = options->momentum));
-    else
+    const fg_running_options *running =
+        FG_RUNNING(.mean = z.mean, .variance = z.variance, .batches = fgi_member_at(self, BATCHES),
+                   .momentum = options->momentum);
+    if (!self->training || self->frozen)
         z.z = fgi_settle(in);
+    else if (self->context->ranks && self->context->sync_batch_norm)
+        z = fgi_pool_moments(fgi_settle_measured(in, NULL), running);
+    else
+        z = fgi_settle_measured(in, running);
     return (fgi_flow){.tensors = {z.z, z.mean, z.variance, weight, fgi_member_at(self, BIAS)},
                       .norm = self,
                       .epsilon = options->epsilon};

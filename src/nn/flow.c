@@ -75,15 +75,14 @@ static fg_norm_options norm_of(const fgi_flow *flow) {
                                     .activation = flow->activation);
 }
 
-static fg_measured convolve(const fgi_flow *flow, const fg_running_options *running) {
+static fg_measured convolve(const fgi_flow *flow, bool measure, const fg_running_options *running) {
     const fg_tensor *t = flow->tensors;
     const fg_norm_options norm = norm_of(flow);
     const outer_layer outer = enter(flow->convolution);
     fg_measured z = {FG_NONE, FG_NONE, FG_NONE};
-    if (flow->norm || running)
-        z = fg_conv2d_fused(
-            t[FGI_FLOW_X], t[FGI_FLOW_WEIGHT], t[FGI_FLOW_BIAS], flow->window,
-            FG_FUSION(.input_norm = flow->norm ? &norm : NULL, .measure = running != NULL, .running = running));
+    if (flow->norm || measure)
+        z = fg_conv2d_fused(t[FGI_FLOW_X], t[FGI_FLOW_WEIGHT], t[FGI_FLOW_BIAS], flow->window,
+                            FG_FUSION(.input_norm = flow->norm ? &norm : NULL, .measure = measure, .running = running));
     else
         z.z = fg_conv2d(t[FGI_FLOW_X], t[FGI_FLOW_WEIGHT], t[FGI_FLOW_BIAS], flow->window);
     leave(flow->convolution, &outer);
@@ -99,13 +98,13 @@ static fg_tensor normalise(const fgi_flow *flow, fg_tensor residual) {
 }
 
 fg_tensor fgi_settle(fgi_flow flow) {
-    return flow.convolution ? convolve(&flow, NULL).z
+    return flow.convolution ? convolve(&flow, false, NULL).z
            : flow.norm      ? normalise(&flow, FG_NONE)
                             : flow.tensors[FGI_FLOW_X];
 }
 
 fg_measured fgi_settle_measured(fgi_flow flow, const fg_running_options *running) {
-    return flow.convolution ? convolve(&flow, running) : fg_moments(fgi_settle(flow), running);
+    return flow.convolution ? convolve(&flow, true, running) : fg_moments(fgi_settle(flow), running);
 }
 
 static bool ends_in_bare_norm(const fgi_flow *flow) {

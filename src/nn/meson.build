@@ -1,5 +1,6 @@
 sources += files(
   'batch_norm.c',
+  'buckets.c',
   'containers.c',
   'conv.c',
   'dirac.c',
@@ -9,6 +10,9 @@ sources += files(
   'module.c',
   'optimizer.c',
   'plain.c',
+  'ranks.c',
+  'replicas.c',
   'summary.c',
+  'sync_norm.c',
   'tree.c',
 )

@@ -66,6 +66,8 @@ fg_tensor fgi_member_at(const fg_module *module, uint32_t index);            /* 
 /* Calls visit on each member, in the order of a state_dict. */
 typedef void (*fgi_member_visitor)(const char *path, fgi_member *member, void *user);
 void fgi_visit_members(fg_module *module, fgi_member_visitor visit, void *user);
+/* Counts them, and lists them in that order unless list is NULL. */
+size_t fgi_list_members(const fg_module *module, const fgi_member **list);
 fgi_member *fgi_find_member(fg_module *module, const char *path);
 
 /* ---- flow.c ---- */
@@ -78,7 +80,7 @@ void fgi_flow_release(const fgi_flow *flow);
 fg_tensor fgi_settle(fgi_flow flow);
 /* Computes activation(flow + residual), in one pass if the flow ends in a norm. */
 fg_tensor fgi_settle_with(fgi_flow flow, fg_tensor residual, fg_activation activation);
-fg_measured fgi_settle_measured(fgi_flow flow, const fg_running_options *running);
+fg_measured fgi_settle_measured(fgi_flow flow, const fg_running_options *running); /* running may be NULL */
 fgi_flow fgi_then_convolve(fgi_flow flow, const fg_module *layer, fg_tensor weight, fg_tensor bias,
                            const fg_window_options *window);
 fgi_flow fgi_then_activate(fgi_flow flow, fg_activation activation);

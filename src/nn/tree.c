@@ -106,13 +106,38 @@ fg_status fg_module_visit(fg_module *module, fg_tensor_visitor visit, void *user
     return module->context->status;
 }
 
-int64_t fg_parameter_count(const fg_module *module) {
-    int64_t count = 0;
-    for (uint32_t i = 0; module && i < module->member_count; i++)
-        count += module->members[i].role == FG_PARAMETER ? fg_numel(module->members[i].tensor) : 0;
-    for (size_t i = 0; i < fg_module_child_count(module); i++)
-        count += fg_parameter_count(module->children[i]);
+size_t fgi_list_members(const fg_module *module, const fgi_member **list) {
+    size_t count = module->member_count;
+    for (size_t i = 0; list && i < count; i++)
+        list[i] = &module->members[i];
+    for (uint32_t i = 0; i < module->child_count; i++)
+        count += fgi_list_members(module->children[i], list ? list + count : NULL);
     return count;
+}
+
+/* The first parameter of a tree that is this tensor */
+static const fgi_member *first_parameter(const fg_module *module, const fgi_tensor *x) {
+    for (uint32_t i = 0; i < module->member_count; i++)
+        if (module->members[i].role == FG_PARAMETER && fgi_peek(module->members[i].tensor) == x)
+            return &module->members[i];
+    const fgi_member *found = NULL;
+    for (uint32_t i = 0; i < module->child_count && !found; i++)
+        found = first_parameter(module->children[i], x);
+    return found;
+}
+
+static int64_t count_parameters(const fg_module *root, const fg_module *module) {
+    int64_t count = 0;
+    for (uint32_t i = 0; i < module->member_count; i++)
+        if (first_parameter(root, fgi_peek(module->members[i].tensor)) == &module->members[i])
+            count += fg_numel(module->members[i].tensor);
+    for (uint32_t i = 0; i < module->child_count; i++)
+        count += count_parameters(root, module->children[i]);
+    return count;
+}
+
+int64_t fg_parameter_count(const fg_module *module) {
+    return module ? count_parameters(module, module) : 0;
 }
 
 /* ---- Switches. A replayed step is keyed by them. ---- */

@@ -86,9 +86,10 @@ fg_context *fg_open(const fg_context_options *given) {
 fg_status fg_close(fg_context *fg) {
     if (!fg)
         return fg_error(fg);
-    const fg_status status = fg_synchronize(fg);
+    fg_synchronize(fg);
     while (fg->owned)
         fg->owned->destroy(fg->owned->object);
+    const fg_status status = fg->status; /* a transport may have brought another rank's error */
     fgi_drop_gradients(fg);
     fgi_close_handles(fg);
     fgi_release(fg->loss_scale);

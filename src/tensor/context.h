@@ -78,7 +78,8 @@ struct fg_context {
     fgi_capture *capture; /* and its launches are being captured */
     uint64_t mode;        /* a hash of the switches that change what a step launches */
     uint64_t era;         /* counts the other changes to that */
-    bool fusion;
+    bool fusion, sync_batch_norm;
+    struct fgi_ranks *ranks;    /* NULL unless it is one of several processes (nn/ranks.h) */
     char layer[FGI_LAYER_PATH]; /* the path of the module that is running, for messages */
 };
 

@@ -6,15 +6,14 @@
 #include <string.h>
 
 typedef struct {
-    int64_t seen, right;
-    double loss;
+    double seen, right, loss;
 } tally;
 
-static void count_batch(fg_tensor logits, const fg_dataset *dataset, int64_t rows, const fg_evaluate_options *options,
-                        tally *sum) {
+static void count_batch(fg_tensor logits, fg_tensor answers, const fg_dataset *dataset,
+                        const fg_evaluate_options *options, tally *sum) {
     fgi_arena arena = {.fg = dataset->arena.fg};
     const fg_shape shape = fg_shape_of(logits);
-    const int64_t classes = shape.dims[1];
+    const int64_t rows = fg_numel(answers), classes = shape.dims[1];
     if (shape.rank != 2 || shape.dims[0] != rows || classes < dataset->info.classes)
         fg_fail(arena.fg, FG_INVALID, "evaluate: the network gives %s for %" PRId64 " images of %d classes",
                 FGI_SHAPE_TEXT(shape), rows, dataset->info.classes);
@@ -22,9 +21,11 @@ static void count_batch(fg_tensor logits, const fg_dataset *dataset, int64_t row
         fg_fail(arena.fg, FG_INVALID, "evaluate: the confusion matrix is for %d classes, and the network has %" PRId64,
                 options->classes, classes);
     double *values = fgi_arena_alloc(&arena, (size_t)(rows * classes), sizeof *values);
-    if (values && fg_read(logits, FG_F64, values, (size_t)(rows * classes) * sizeof *values) == FG_OK)
+    int64_t *labels = fgi_arena_alloc(&arena, (size_t)rows, sizeof *labels);
+    if (values && labels && fg_read(answers, FG_I64, labels, (size_t)rows * sizeof *labels) == FG_OK &&
+        fg_read(logits, FG_F64, values, (size_t)(rows * classes) * sizeof *values) == FG_OK)
         for (const double *row = values; row < values + rows * classes; row += classes) {
-            const int64_t label = dataset->labels[sum->seen++];
+            const int64_t label = *labels++;
             int64_t guess = 0;
             double exponentials = 0;
             for (int64_t k = 1; k < classes; k++)
@@ -32,6 +33,7 @@ static void count_batch(fg_tensor logits, const fg_dataset *dataset, int64_t row
             for (int64_t k = 0; k < classes; k++)
                 exponentials += exp(row[k] - row[guess]);
             sum->loss += log(exponentials) + row[guess] - row[label];
+            sum->seen++;
             sum->right += guess == label;
             if (options->confusion)
                 options->confusion[label * classes + guess]++;
@@ -63,16 +65,25 @@ static void note_modes(fgi_arena *arena, fg_module *module, mode **modes, size_t
 
 static tally count_all(fg_module *net, fg_dataset *dataset, const fg_evaluate_options *options) {
     fg_context *fg = dataset->arena.fg;
+    const int batch = options->batch ? options->batch : default_batch(dataset) * fg_rank_count(fg);
+    const int64_t cells = options->confusion ? (int64_t)options->classes * options->classes : 0;
+    const int other = fgi_first_rank_that_differs(
+        fg, fgi_hash(dataset->info.fingerprint, (int64_t[]){batch, cells}, 2 * sizeof(int64_t)));
+    if (other)
+        fg_fail(fg, FG_INVALID, "evaluate: ranks 0 and %d differ in their data, batch or confusion matrix", other);
+    fgi_broadcast_buffers(net);
     fg_loader *loader =
-        fg_loader_new(dataset, FG_LOADER(.batch = options->batch ? options->batch : default_batch(dataset),
-                                         .workers = options->workers));
+        fg_loader_new(dataset, FG_LOADER(.batch = batch, .workers = options->workers, .split_among_ranks = true));
     tally sum = {0};
     for (fg_tensor images, labels; !(options->stop && *options->stop) && fg_loader_next(loader, &images, &labels);) {
         const fg_scope scope = fg_scope_begin(fg);
-        count_batch(fg_forward(net, images), dataset, fg_numel(labels), options, &sum);
+        if (fg_numel(labels) > 0)
+            count_batch(fg_forward(net, images), labels, dataset, options, &sum);
         fg_scope_end(scope);
     }
     fg_loader_free(loader);
+    fgi_sum_on_host(fg, &sum, sizeof sum / sizeof(double), FG_F64);
+    fgi_sum_on_host(fg, options->confusion, cells, FG_I64);
     return sum;
 }
 
@@ -81,8 +92,10 @@ double fg_evaluate(fg_module *net, fg_dataset *dataset, const fg_evaluate_option
     fg_evaluate_options options = FG_INIT(fg_evaluate_options, );
     if (!net || !dataset || dataset->labels[0] == FGI_NO_LABEL)
         fg_fail(arena.fg, FG_INVALID, "evaluate: it needs a network and a data set with labels");
-    if (!dataset || fg_error(arena.fg) || !fgi_read_options(arena.fg, "evaluate", given, &options))
+    if (!dataset || fg_error(arena.fg) || !fgi_read_options(arena.fg, "evaluate", given, &options)) {
+        fgi_poll_ranks(arena.fg);
         return NAN;
+    }
     if (options.confusion && options.classes > 0)
         memset(options.confusion, 0, (size_t)options.classes * (size_t)options.classes * sizeof *options.confusion);
 
@@ -98,8 +111,8 @@ double fg_evaluate(fg_module *net, fg_dataset *dataset, const fg_evaluate_option
     fg_set_recording(arena.fg, was_recording);
     fgi_arena_free(&arena);
 
-    const double images = sum.seen == dataset->info.count && !fg_error(arena.fg) ? (double)sum.seen : NAN;
+    const double images = sum.seen == (double)dataset->info.count && !fg_error(arena.fg) ? sum.seen : NAN;
     if (options.loss)
         *options.loss = sum.loss / images;
-    return (double)sum.right / images;
+    return sum.right / images;
 }

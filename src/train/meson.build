@@ -1,1 +1,1 @@
-sources += files('evaluate.c', 'recipe.c', 'report.c', 'state.c', 'step.c', 'train.c')
+sources += files('agree.c', 'evaluate.c', 'recipe.c', 'report.c', 'state.c', 'step.c', 'train.c')

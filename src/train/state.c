@@ -5,13 +5,13 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#define SETTING "setting."
 #define MACHINE_KEY "machine"
 
 /* ---- Settings ---- */
 
 static void add_setting(fgi_run *run, const char *name, const char *value) {
-    fgi_add_pair(&run->arena, &run->settings, fgi_arena_text(&run->arena, SETTING "%s", name), value ? value : "none");
+    fgi_add_pair(&run->arena, &run->settings, fgi_arena_text(&run->arena, FGI_SETTING "%s", name),
+                 value ? value : "none");
 }
 
 static void add_numbers(fgi_run *run, const char *name, const double *values, int count) {
@@ -87,11 +87,12 @@ static const char *add_differences(fgi_arena *arena, const char *list, const cha
                                    bool from_saved) {
     for (; from && *from; from += 2) {
         const char *other = fgi_value_of(to, from[0]);
-        if (strncmp(from[0], SETTING, strlen(SETTING)) != 0 || (other && (!from_saved || strcmp(other, from[1]) == 0)))
+        if (strncmp(from[0], FGI_SETTING, strlen(FGI_SETTING)) != 0 ||
+            (other && (!from_saved || strcmp(other, from[1]) == 0)))
             continue;
         other = other ? other : "none";
         if (list && strlen(list) < 600)
-            list = fgi_arena_text(arena, "%s; %.60s was %.100s, and is now %.100s", list, from[0] + strlen(SETTING),
+            list = fgi_arena_text(arena, "%s; %.60s was %.100s, and is now %.100s", list, from[0] + strlen(FGI_SETTING),
                                   from_saved ? from[1] : other, from_saved ? other : from[1]);
     }
     return list;
@@ -113,12 +114,15 @@ static void add_bytes(const char *path, fg_tensor x, fg_tensor_role role, void *
 
 void fgi_prepare_saving(fgi_run *run) {
     fg_context *fg = run->arena.fg;
+    if (fg_rank(fg) > 0)
+        run->options.save = run->options.log = run->options.plot = NULL;
     const char *save = run->options.save;
+    if (save || fg->ranks)
+        list_settings(run);
     if (save) {
         const int stem = (int)(strlen(save) - (fgi_ends_with(save, ".safetensors") ? strlen(".safetensors") : 0));
         run->best_path = fgi_arena_text(&run->arena, "%.*s.best.safetensors", stem, save);
         run->state_path = fgi_arena_text(&run->arena, "%.*s.state", stem, save);
-        list_settings(run);
         uint64_t weights = 0, optimizer = 0;
         fg_module_visit(run->net, add_bytes, &weights);
         fg_optimizer_visit(run->optimizer, add_bytes, &optimizer);
@@ -164,6 +168,11 @@ static fgi_tensor_list list_state(const fgi_run *run, fgi_arena *arena) {
     return list;
 }
 
+static const char *machine_of(fgi_arena *arena) {
+    const fg_context *fg = arena->fg;
+    return fgi_arena_text(arena, "%s%s", fg_device_name(fg), fg->ranks && fg->sync_batch_norm ? ", with sync-bn" : "");
+}
+
 void fgi_save_state(fgi_run *run) {
     if (!run->options.save)
         return;
@@ -172,7 +181,7 @@ void fgi_save_state(fgi_run *run) {
     const fgi_tensor_list list = list_state(run, &arena);
     fgi_texts metadata = fgi_texts_copy(&arena, run->settings.items);
     fgi_add_pair(&arena, &metadata, FGI_STATE_KEY, FGI_STATE_VERSION);
-    fgi_add_pair(&arena, &metadata, MACHINE_KEY, fg_device_name(arena.fg));
+    fgi_add_pair(&arena, &metadata, MACHINE_KEY, machine_of(&arena));
     if (run->old_state_path && !fg_error(arena.fg))
         rename(run->state_path, run->old_state_path);
     run->old_state_path = NULL;
@@ -232,16 +241,17 @@ static const char *resume(fgi_run *run) {
         fg_set_random_state(
             arena->fg, (fg_random_state){fg_get_random_state(arena->fg).seed, (uint64_t)counters[RANDOM_POSITION]});
         fgi_save_results(run);
-        if (machine && strcmp(machine, fg_device_name(arena->fg)) != 0)
-            note = fgi_arena_text(arena, "the run was saved on %s, so its last bits may differ from that machine's",
-                                  machine);
+        const char *own = machine_of(arena), *split = ", and more if batch norm now sees other parts of a batch";
+        if (machine && own && strcmp(machine, own) != 0)
+            note = fgi_arena_text(arena, "the run was saved on %s, so its last bits may differ from that machine's%s",
+                                  machine, arena->fg->ranks || strstr(machine, " rank") ? split : "");
     }
     fg_checkpoint_free(state);
     fg_scope_end(scope);
     return note;
 }
 
-const char *fgi_begin(fgi_run *run) {
+static const char *look_for_state(fgi_run *run) {
     struct stat about;
     const char *path = run->state_path;
     if (!path || lstat(path, &about) != 0)
@@ -254,4 +264,29 @@ const char *fgi_begin(fgi_run *run) {
     run->old_state_path = fgi_arena_text(&run->arena, "%s.old", path);
     return fgi_arena_text(&run->arena, "starting anew, not resuming; the earlier run's state will be kept as %s.old",
                           path);
+}
+
+/* Only rank 0 reads the file, which the others may not be able to see. */
+static void broadcast_state(fgi_run *run) {
+    fg_context *fg = run->arena.fg;
+    const fg_scope scope = fg_scope_begin(fg);
+    const fgi_tensor_list list = list_state(run, &run->arena);
+    fg_tensor *tensors = fgi_arena_alloc(&run->arena, list.count, sizeof *tensors);
+    for (size_t i = 0; tensors && i < list.count; i++)
+        tensors[i] = list.items[i].x;
+    int64_t counters[COUNTERS];
+    if (tensors && fgi_broadcast_tensors(fg, list.count, tensors) &&
+        fg_read(tensors[0], FG_I64, counters, sizeof counters) == FG_OK) {
+        run->epoch = (int)counters[EPOCH];
+        run->step = counters[STEP];
+        fg_read(tensors[1], FG_F64, run->history, history_bytes(run));
+    }
+    fg_scope_end(scope);
+}
+
+const char *fgi_begin(fgi_run *run) {
+    const char *note = fg_rank(run->arena.fg) == 0 ? look_for_state(run) : NULL;
+    if (run->arena.fg->ranks)
+        broadcast_state(run);
+    return note;
 }

@@ -1,5 +1,6 @@
 /* The replayed step. */
 #include "autograd/tools/watch.h"
+#include "nn/ranks.h"
 #include <fusegrad/step.h>
 #include <stdlib.h>
 
@@ -118,7 +119,8 @@ static fgi_tensor *call(const fg_step *step, const variant *v) {
 /* The first run of a variant is not captured: it loads libraries, makes plans and fills the pool. */
 static fgi_tensor *run(const fg_step *step, variant *v) {
     fg_context *fg = step->context;
-    if (!fg->device.backend->replay || !v->warm || fgi_is_watched(fg)) {
+    const bool replayable = fg->device.backend->replay && (!fg->ranks || fg->ranks->transport.replayable);
+    if (!replayable || !v->warm || fgi_is_watched(fg)) {
         fgi_tensor *result = call(step, v);
         v->warm = fg->status == FG_OK;
         return result;
@@ -129,6 +131,7 @@ static fgi_tensor *run(const fg_step *step, variant *v) {
         v->result = call(step, v);
         v->capture = fgi_capture_end(fg);
     }
+    fgi_poll_ranks(fg);
     if (v->capture)
         fgi_capture_replay(fg, v->capture);
     return fgi_retain(v->result);

@@ -12,8 +12,13 @@ static double now(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-static bool must_stop(const fgi_run *run) {
-    return run->options.stop && *run->options.stop;
+/* Ranks must stop at the same step, so one does not act on a request until they next agree. */
+static bool must_stop_at_once(const fgi_run *run) {
+    return !run->arena.fg->ranks && run->options.stop && *run->options.stop;
+}
+
+static double images_in(const fgi_run *run, int64_t steps) {
+    return fmin((double)steps * run->options.batch, (double)run->train->info.count);
 }
 
 /* The loss is summed on the device, so that the loop need not wait for it. */
@@ -22,11 +27,12 @@ static fg_tensor train_on_batch(const fg_tensor in[], void *user) {
     const fg_tensor images = in[0], labels = in[1];
     const fg_tensor loss = fg_cross_entropy(fg_forward(run->net, images), labels,
                                             FG_LOSS(.label_smoothing = run->options.label_smoothing));
-    fg_backward(loss);
+    const fg_tensor mean = fg_backward_over_ranks(run->net, loss, fg_numel(labels));
     if (run->options.before_update)
         run->options.before_update(run->net, run->options.user);
     fg_optimizer_step(run->optimizer);
-    const fg_tensor batch_sum = fg_scale(fg_cast(fg_detach(loss), FG_F64), (double)fg_numel(labels));
+    const fg_tensor batch_sum =
+        fg_scale(fg_cast(mean, FG_F64), images_in(run, run->step + 1) - images_in(run, run->step));
     fg_assign(run->loss_sum, fg_add(run->loss_sum, batch_sum));
     return FG_NONE;
 }
@@ -35,10 +41,10 @@ static void prepare(fgi_run *run) {
     fg_context *fg = run->arena.fg;
     const fg_train_options *options = &run->options;
     const int min_batch = options->batch > 1 ? 2 : 0; /* batch norm cannot train on one value a channel */
-    run->loader =
-        fg_loader_new(run->train, FG_LOADER(.batch = options->batch, .shuffle = !options->no_shuffle,
-                                            .augment = options->augment, .min_batch = min_batch,
-                                            .min_crop_area = options->min_crop_area, .workers = options->workers));
+    run->loader = fg_loader_new(run->train, FG_LOADER(.batch = options->batch, .shuffle = !options->no_shuffle,
+                                                      .augment = options->augment, .min_batch = min_batch,
+                                                      .min_crop_area = options->min_crop_area,
+                                                      .workers = options->workers, .split_among_ranks = true));
     run->steps = fg_loader_length(run->loader);
     if (run->steps == 0)
         fg_fail(fg, FG_INVALID, "train: a batch needs at least 2 images, and the data set has 1");
@@ -53,18 +59,16 @@ static void prepare(fgi_run *run) {
     fg_set_schedule(run->optimizer, FG_SCHEDULE(.decay = FG_COSINE, .steps = steps, .warmup_steps = steps / 20));
     run->loss_sum = fg_full(fg, FG_F64, FG_SCALAR, 0);
     run->history = fgi_arena_alloc(&run->arena, (size_t)options->epochs, sizeof *run->history);
+    run->seed = fg_get_random_state(fg).seed;
     if (!fg_error(fg))
         fgi_prepare_saving(run);
-}
-
-static double images_in(const fgi_run *run, int64_t steps) {
-    return fmin((double)steps * run->options.batch, (double)run->train->info.count);
+    fgi_compare_settings(run);
 }
 
 static void tell(const fgi_run *run, fg_progress *progress, fg_train_event event) {
     progress->event = event;
     progress->best_epoch = fgi_best_epoch(run);
-    if (run->options.on_progress && !fg_error(run->arena.fg))
+    if (run->options.on_progress && fg_rank(run->arena.fg) == 0 && !fg_error(run->arena.fg))
         run->options.on_progress(progress, run->options.user);
 }
 
@@ -86,21 +90,25 @@ static fg_progress run_steps(fgi_run *run, fg_step *step) {
     const double start = now(), earlier = run->history[run->epoch].seconds;
     fg_progress progress = current_progress(run);
     fg_loader_seek(run->loader, run->epoch, run->step);
-    int64_t next_wait = first + 1;
-    for (fg_tensor batch[2];
-         run->step < run->steps && !must_stop(run) && fg_loader_next(run->loader, batch, batch + 1);) {
+    int64_t next_wait = first + 1, interval = 1;
+    bool stopping = fgi_agree_to_stop(run, &interval);
+    for (fg_tensor batch[2]; run->step < run->steps && !stopping && fg_loader_next(run->loader, batch, batch + 1);) {
         const fg_scope scope = fg_scope_begin(fg);
+        /* The state has the random stream of rank 0 alone, so the others' follow from the step. */
+        fgi_scatter_random(fg, run->seed, (uint64_t)(run->epoch * run->steps + run->step));
         fg_step_run(step, 2, batch);
         fg_scope_end(scope);
-        if (++run->step < next_wait && run->step < run->steps && !must_stop(run))
+        if (++run->step < next_wait && run->step < run->steps && !must_stop_at_once(run))
             continue;
         progress = current_progress(run);
         const double spent = now() - start, each = spent / (double)(run->step - first);
         progress.seconds = earlier + spent;
         progress.images_per_second = (images_in(run, run->step) - images_in(run, first)) / spent;
         progress.seconds_left = each * (double)((run->options.epochs - run->epoch) * run->steps - run->step);
-        next_wait = run->step + (fg_is_cuda(fg) ? (int64_t)fmin(0.05 / each, 1000) : 1);
+        interval = fg_is_cuda(fg) ? (int64_t)fmin(0.05 / each, 1000) : 1;
         tell(run, &progress, FG_STEPS_DONE);
+        stopping = fgi_agree_to_stop(run, &interval);
+        next_wait = run->step + interval;
     }
     return progress;
 }
@@ -136,8 +144,11 @@ static bool run_epoch(fgi_run *run, fg_step *step) {
         progress.test_accuracy = fg_evaluate(
             run->net, run->held_out,
             FG_EVALUATE(.workers = run->options.workers, .loss = &progress.test_loss, .stop = run->options.stop));
+    else
+        fgi_broadcast_buffers(run->net);
     const bool done = run->step == run->steps && (!run->held_out || !isnan(progress.test_accuracy));
     check_weights(run, done && run->held_out ? progress.test_loss : 0);
+    fgi_compare_parameters(run);
     if (fg_error(fg))
         return false;
 
@@ -168,6 +179,7 @@ static void run_all(fgi_run *run) {
     for (bool going = step != NULL; going && run->epoch < run->options.epochs;)
         going = run_epoch(run, step);
     fg_step_free(step);
+    fgi_sum_on_host(run->arena.fg, &(int64_t){0}, 1, FG_I64); /* no rank returns before the files are written */
 }
 
 fg_status fg_train(fg_module *net, fg_dataset *train, fg_dataset *held_out, const fg_train_options *options) {
@@ -175,8 +187,10 @@ fg_status fg_train(fg_module *net, fg_dataset *train, fg_dataset *held_out, cons
     fgi_run run = {.arena.fg = fg, .net = net, .train = train, .held_out = held_out};
     if (!net || !train || fg_module_context(net) != fg || (held_out && held_out->arena.fg != fg))
         fg_fail(fg, FG_INVALID, "train: it needs a network and a data set, all of one context");
-    if (!train || !fgi_complete_recipe(fg, options, &run.options))
+    if (!train || !fgi_complete_recipe(fg, options, &run.options)) {
+        fgi_poll_ranks(fg);
         return fg_error(fg);
+    }
     const fg_scope scope = fg_scope_begin(fg);
     const bool was_recording = fg_set_recording(fg, true);
     if (!fg_is_training(net))
@@ -184,6 +198,7 @@ fg_status fg_train(fg_module *net, fg_dataset *train, fg_dataset *held_out, cons
     prepare(&run);
     if (!fg_error(fg))
         run_all(&run);
+    fgi_poll_ranks(fg);
     fg_optimizer_free(run.optimizer);
     fg_loader_free(run.loader);
     fg_set_recording(fg, was_recording);
