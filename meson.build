@@ -21,7 +21,7 @@ embedded_args = [] # link arguments for the archives that become a part of the s
 static_args = []   # and for what a program must link beside it
 features = {}      # for `fusegrad info`: by option, the version that is built in, or ''
 config = configuration_data()
-foreach folder : ['tensor', 'autograd', 'cpu', 'cuda', 'ops', 'nn', 'io', 'train', 'models', 'info']
+foreach folder : ['tensor', 'autograd', 'cpu', 'cuda', 'ops', 'nn', 'io', 'train', 'models', 'dist', 'info']
   subdir('src' / folder)
 endforeach
 configure_file(output: 'fgi_config.h', configuration: config)
@@ -66,6 +66,15 @@ if with_static
   fusegrad_dep = get_variable('fusegrad_dep', static_dep)
 endif
 
+if with_mpi # a library of its own, so that nobody else links MPI
+  libfusegrad_dist = shared_library('fusegrad-dist', dist_sources, c_args: strict_args + dist_args,
+                                    dependencies: [fusegrad_dep, dist_dependencies], gnu_symbol_visibility: 'hidden',
+                                    link_args: shared_link_args, link_depends: exports_map,
+                                    version: meson.project_version(), install: true, install_rpath: '$ORIGIN')
+  fusegrad_dist_dep = declare_dependency(link_with: libfusegrad_dist, dependencies: fusegrad_dep)
+  meson.override_dependency('fusegrad-dist', fusegrad_dist_dep)
+endif
+
 install_headers('include/fusegrad.h')
 install_subdir('include/fusegrad', install_dir: get_option('includedir'))
 subdir('packaging')
@@ -74,7 +83,7 @@ subdir('packaging')
 
 subdir('cli')
 fusegrad_command = executable('fusegrad', cli_sources, link_with: case_table, c_args: strict_args,
-                              dependencies: fusegrad_dep, install: true, install_rpath: command_rpath)
+                              dependencies: [fusegrad_dep, libdl], install: true, install_rpath: command_rpath)
 meson.override_find_program('fusegrad', fusegrad_command)
 
 if not meson.is_subproject() or get_option('tests').enabled()

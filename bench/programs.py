@@ -44,6 +44,11 @@ class Programs:
     def ours(self, words: str, env: dict[str, str] | None = None) -> list[Line]:
         return json_lines([str(self.fusegrad), *words.split(), "--device", self.device, "--json"], env)
 
+    def ours_as_ranks(self, ranks: int, words: str) -> list[Line]:
+        launcher = ["mpirun", "-n", str(ranks), "--bind-to", "none", "--oversubscribe"]
+        as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        return json_lines([*launcher, str(self.fusegrad), *words.split(), "--device", self.device, "--json"], as_root)
+
     def peer(self, words: str, env: dict[str, str] | None = None) -> list[Line]:
         lines = json_lines(peer_command(words), env)
         self.versions["PyTorch"] = lines[0]["torch"]

@@ -5,11 +5,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from programs import Line, Programs
+from programs import BENCH, Line, Programs
 
 STEPS, OPS, CLIFFS, MORE = TABLES = "A training step", "One op, forward plus backward", "Unusual convolutions", "More"
 
@@ -235,6 +236,39 @@ def cpu_threads(programs: Programs) -> Iterator[Figure]:
     yield Figure(MORE, "mobilenet-small beside a busy process", crowded, alone, "alone", at_most=2.5)
 
 
+def cpu_ranks(programs: Programs) -> Iterator[Figure]:
+    """Two processes that never wait for each other, each on its half of the batch, show what the machine allows."""
+    steps, batch = 25, 128
+
+    def step_of(size: int, lines: list[Line]) -> Line:
+        return {"ms_per_step": min(1e3 * size / line["images_per_second"] for line in lines)}
+
+    with tempfile.TemporaryDirectory() as folder:
+
+        def train(size: int) -> str:
+            return f"train --data {folder}/{size} --batch {size} --epochs 2 --threads 1 --val-split 0 --no-save"
+
+        def apart() -> list[Line]:
+            with ThreadPoolExecutor() as pool:
+                first, second = pool.map(programs.ours, [train(batch // 2)] * 2)
+            slower = [min(pair, key=lambda line: line["images_per_second"]) for pair in zip(first, second, strict=True)]
+            return [step_of(batch // 2, slower)]
+
+        for size in batch, batch // 2:
+            subprocess.run(
+                [sys.executable, BENCH.parent / "tests/make_idx.py", f"{folder}/{size}", str(steps * size)], check=True
+            )
+        one, two, ceiling = step_times(
+            programs,
+            lambda: [step_of(batch, programs.ours(train(batch)))],
+            lambda: [step_of(batch, programs.ours_as_ranks(2, train(batch)))],
+            apart,
+        )
+    what = "mobilenet-small on two ranks of one thread"
+    yield Figure(MORE, what, two, one, "one process of one thread", times_less=1.7)
+    yield Figure(MORE, what, two, ceiling, "two unconnected processes, half a batch each")
+
+
 def cpu_inference(programs: Programs) -> Iterator[Figure]:
     sides = our_step(programs, "mobilenet", 1, "--inference"), partial(programs.peer, "time_cpu.py inference")
     ours, theirs = step_times(programs, *sides)
@@ -264,6 +298,7 @@ CPU_ROWS = {
     "cliffs": Row(partial(cliffs, "f32")),
     "matmul": Row(cpu_matmul),
     "threads": Row(cpu_threads),
+    "ranks": Row(cpu_ranks),
     "inference": Row(cpu_inference),
     "scalars": Row(cpu_scalars),
     "memory": Row(cpu_memory),

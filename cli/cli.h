@@ -52,6 +52,7 @@ typedef struct {
     int threads;
     uint64_t seed;
     bool json;
+    bool collective; /* the command shares its work among the ranks that mpirun starts */
 } cli_common;
 
 #define CLI_PRECISIONS "f32|f64|tf32|bf16|f16" /* in the order of fg_precision */
@@ -71,6 +72,12 @@ const char *cli_precision_name(fg_precision precision);
 /* The model of this name; any other is wrong usage. */
 const fg_model_info *cli_model_named(const cli_call *call, const char *name);
 
+/* ---- Ranks ---- */
+
+int cli_launched_rank(void); /* from mpirun or the like; -1 in a process that was not started as a rank */
+fg_context *cli_open_rank(const fg_context_options *options);
+bool cli_can_be_rank(char *detail, size_t size); /* loads the library; only on failure is detail set, to the reason */
+
 /* ---- Output ---- */
 
 double cli_seconds(void); /* on a monotonic clock */
@@ -78,6 +85,7 @@ double cli_seconds(void); /* on a monotonic clock */
 void cli_put_text(const char *text, FILE *out);
 /* A line on stderr, through cli_put_text. */
 void cli_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void cli_silence(bool on); /* of cli_say */
 
 /* A line of JSON on stdout: start from `cli_json line = {0}`, add fields, and call cli_json_end.
  * Inside an array the key is NULL. */

@@ -7,6 +7,9 @@ static void print_error(fg_status status, const char *message, void *user) {
     (void)status, (void)user;
     if (isatty(STDERR_FILENO))
         fputs("\x1b[K", stderr); /* erases a progress bar */
+    static int errors;
+    if (++errors > 1) /* a silent rank gets a second only if rank 0 could not be told of the first */
+        cli_silence(false);
     cli_say("fusegrad: %s", message);
 }
 
@@ -19,8 +22,10 @@ static bool names_a_device(const char *text) {
 fg_context *cli_open(const cli_call *call, const cli_common *common) {
     if (common->device && !names_a_device(common->device))
         cli_wrong_usage(call, "--device takes auto, cpu, cuda or cuda:N, not '%s'", common->device);
-    return fg_open(FG_CONTEXT(.device = common->device, .threads = common->threads, .seed = common->seed,
-                              .precision = common->precision, .on_error = print_error));
+    const fg_context_options *options =
+        FG_CONTEXT(.device = common->device, .threads = common->threads, .seed = common->seed,
+                   .precision = common->precision, .on_error = print_error);
+    return common->collective && cli_launched_rank() >= 0 ? cli_open_rank(options) : fg_open(options);
 }
 
 int cli_close(fg_context *fg) {

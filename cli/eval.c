@@ -121,9 +121,10 @@ static void evaluate(const cli_inputs *in, fg_module *net, fg_dataset *data, con
                              FG_EVALUATE(.batch = in->batch, .workers = in->workers, .loss = &r.loss,
                                          .confusion = r.confusion, .classes = r.classes));
     r.seconds = cli_seconds() - start;
-    if (!fg_error(in->fg) && in->common.json) {
+    const bool prints = !fg_error(in->fg) && fg_rank(in->fg) == 0;
+    if (prints && in->common.json) {
         print_json(&r);
-    } else if (!fg_error(in->fg)) {
+    } else if (prints) {
         printf("test accuracy %.2f%%  loss %.4f  %" PRId64 " images  %.1f s\n", 100 * r.accuracy, r.loss, r.images,
                r.seconds);
         if (r.confusion)
@@ -148,6 +149,7 @@ int cli_eval(cli_call *call) {
     cli_parse(call, options);
     if (!in.load || val_split >= 1)
         cli_wrong_usage(call, in.load ? "--val-split takes a share below 1" : "it needs --load FILE");
+    in.common.collective = true;
     cli_open_inputs(call, &in);
     fg_module *net = fg_model_load(in.weights, in.model, 0);
     const char *const *names = cli_loaded_class_names(&in);

@@ -36,8 +36,12 @@ static void put_cpu(cli_json *json, const fg_context *cpu) {
 
 static void put_features(cli_json *json) {
     char detail[DETAIL_BYTES];
-    for (size_t i = 0; fg_feature_name(i); i++)
-        put_row(json, fg_feature_name(i), fg_has_feature(fg_feature_name(i), detail, sizeof detail), detail);
+    for (size_t i = 0; fg_feature_name(i); i++) {
+        const char *const name = fg_feature_name(i);
+        const bool available = fg_has_feature(name, detail, sizeof detail) &&
+                               (strcmp(name, "mpi") != 0 || cli_can_be_rank(detail, sizeof detail));
+        put_row(json, name, available, detail);
+    }
 }
 
 /* Without a GPU, the row for the first says why. */

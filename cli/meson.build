@@ -1,8 +1,10 @@
 # The top level builds these, so that the program lies beside the library.
-cli_sources = files('context.c', 'main.c', 'options.c', 'output.c')
+cli_sources = files('context.c', 'main.c', 'options.c', 'output.c', 'ranks.c')
 cli_sources += files('eval.c', 'inputs.c', 'predict.c', 'progress.c', 'train.c')
 
 cli_sources += files('bench.c', 'bench_ops.c', 'gradcheck.c', 'info.c')
+
+libdl = cc.find_library('dl', required: false)
 
 # The tests share the case table.
 case_table = static_library('cases', 'cases.c', 'cases_ops.c', 'cases_parse.c', 'cases_random.c', 'cases_table.c',

@@ -49,7 +49,15 @@ void cli_put_text(const char *text, FILE *out) {
     }
 }
 
+static bool silent;
+
+void cli_silence(bool on) {
+    silent = on;
+}
+
 void cli_say(const char *format, ...) {
+    if (silent)
+        return;
     char message[4096];
     va_list arguments;
     va_start(arguments, format);

@@ -13,7 +13,7 @@ typedef struct {
     int augment; /* -1 unless given */
     double val_split;
     const char *freeze;
-    bool no_save;
+    bool no_save, sync_bn;
     fg_dataset *train, *held_out;
     bool new_head, adapted;
 } training;
@@ -33,7 +33,7 @@ static void parse(cli_call *call, training *run) {
         {"--model", "NAME", CLI_TEXT, &in->model_name, "(default: that of --load, else mobilenet-small)"},
         {"--data", "PATH", CLI_TEXT, &in->data, "photo folders, IDX, CIFAR, .npz or .npy (default: Fashion-MNIST)"},
         {"--epochs", "N", CLI_COUNT, &recipe->epochs, "(default 3 *)"},
-        {"--batch", "N", CLI_COUNT, &recipe->batch, "images in a step (default 128 *)"},
+        {"--batch", "N", CLI_COUNT, &recipe->batch, "images in a step, over all ranks (default 128 *)"},
         {"--lr", "X", CLI_NUMBER, &recipe->learning_rate, "the peak learning rate (default 0.1, for adamw 0.001 *)"},
         {"--augment", AUGMENTATIONS, CLI_CHOICE, &run->augment, "(default none, for photos crop-flip)"},
         {"--min-crop-area", "X", CLI_NUMBER, &recipe->min_crop_area,
@@ -43,6 +43,7 @@ static void parse(cli_call *call, training *run) {
         {"--weight-decay", "X", CLI_NUMBER, &recipe->weight_decay, "(default 0.0005, for adamw 0.05)"},
         {"--label-smoothing", "X", CLI_NUMBER, &recipe->label_smoothing, "(default 0)"},
         {"--no-shuffle", NULL, CLI_FLAG, &recipe->no_shuffle, "take the images in their stored order"},
+        {"--sync-bn", NULL, CLI_FLAG, &run->sync_bn, "under mpirun, batch norm measures the whole batch, not a part"},
         {"--val-split", "X", CLI_NUMBER, &run->val_split,
          "the share to hold out if the data has no such part (default 0.1)"},
         {"--load", "FILE", CLI_TEXT, &in->load, "start from these weights; other classes get a new head"},
@@ -216,7 +217,9 @@ int cli_train(cli_call *call) {
     parse(call, &run);
     if (!run.in.load && !run.in.model_name)
         run.in.model_name = "mobilenet-small";
+    run.in.common.collective = true;
     cli_open_inputs(call, &run.in);
+    fg_set_sync_batch_norm(run.in.fg, run.sync_bn);
     open_data(&run);
     choose_recipe(&run);
     cli_progress progress = {.json = run.in.common.json};

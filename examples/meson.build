@@ -21,6 +21,10 @@ endforeach
 executable('exercises_solved', 'exercises.c', c_args: strict_args + '-DANSWERS="exercises/solutions.h"',
            dependencies: fusegrad_dep)
 
+if with_mpi
+  executable('train_distributed', 'train_distributed.c', c_args: strict_args, dependencies: fusegrad_dist_dep)
+endif
+
 if with_cuda
   add2 = custom_target('add2.cu.o', input: 'add2.cu', output: 'add2.cu.o', depfile: 'add2.cu.d',
                        command: nvcc_command + nvcc_files)

@@ -26,5 +26,6 @@ test_programs = [
   # The case table, for the comparison with PyTorch to load
   shared_library('cases', link_whole: case_table, dependencies: fusegrad_dep, build_by_default: false),
 ]
+subdir('dist')
 subdir('install')
 alias_target('test-programs', test_programs)

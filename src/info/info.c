@@ -46,6 +46,8 @@ static bool is_installed(const char *name, char *detail, size_t size) {
         return loads(name, CUBLAS_VER_MAJOR, detail, size);
     if (strcmp(name, "nvrtc") == 0)
         return loads(name, CUDART_VERSION / 1000, detail, size);
+    if (strcmp(name, "nccl") == 0)
+        return loads(name, 2, detail, size);
 #if FGI_WITH_CUDNN
     if (strcmp(name, "cudnn") == 0) {
         const char *const setting = getenv("FG_CUDNN");

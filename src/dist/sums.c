@@ -1,0 +1,121 @@
+/* Sums over MPI. They start in the order in which they were begun, each once its values are on the host, and they move
+ * on only inside MPI's calls: backward polls after each parameter. */
+#include "job.h"
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_VALUES = 1 << 27 }; /* MPI counts in ints */
+
+static size_t bytes_of(const fgi_sum *sum) {
+    return (size_t)sum->count * fg_dtype_size(sum->dtype);
+}
+
+static fgi_sum *next_sum(fgi_job *job) {
+    if (job->count == job->capacity) {
+        fgi_sum *more = realloc(job->sums, (size_t)(job->capacity + 1) * sizeof *more);
+        if (!more)
+            return NULL;
+        job->sums = more;
+        more[job->capacity++] = (fgi_sum){0};
+    }
+    return &job->sums[job->count];
+}
+
+static bool copy_in(fgi_sum *sum) {
+    if (sum->plain.bytes < bytes_of(sum)) {
+        free(sum->plain.memory);
+        sum->plain.memory = malloc(bytes_of(sum));
+        sum->plain.bytes = sum->plain.memory ? bytes_of(sum) : 0;
+    }
+    return sum->plain.memory && memcpy(sum->plain.memory, sum->values, bytes_of(sum));
+}
+
+static void queue(fgi_job *job, void *values, int count, fg_dtype dtype, bool on_gpu) {
+    fgi_sum *sum = next_sum(job);
+    if (sum) {
+        sum->values = values;
+        sum->count = count;
+        sum->dtype = dtype;
+        sum->on_gpu = on_gpu;
+    }
+    if (!sum || !(on_gpu || copy_in(sum)))
+        fg_fail(job->fg, FG_NO_MEMORY, "out of host memory for a sum over the ranks");
+    else if (WITH_CUDA && on_gpu)
+        fgi_gpu_begin_download(job, sum);
+    job->count += fg_error(job->fg) == FG_OK;
+}
+
+static bool start(fgi_job *job, fgi_sum *sum) {
+    MPI_Datatype type = sum->dtype == FG_F32 ? MPI_FLOAT : sum->dtype == FG_F64 ? MPI_DOUBLE : MPI_INT64_T;
+    void *copy = sum->on_gpu ? sum->pinned.memory : sum->plain.memory;
+    if (WITH_CUDA && sum->on_gpu && !fgi_gpu_has_downloaded(job, sum))
+        return false;
+    return fgi_mpi_check(job, MPI_Iallreduce(MPI_IN_PLACE, copy, sum->count, type, MPI_SUM, job->comm, &sum->request),
+                         "starting a sum");
+}
+
+static bool has_ended(fgi_job *job, fgi_sum *sum) {
+    int ended = 0;
+    return fgi_mpi_check(job, MPI_Test(&sum->request, &ended, MPI_STATUS_IGNORE), "waiting for a sum") && ended;
+}
+
+void fgi_poll(void *user) {
+    fgi_job *job = user;
+    if (WITH_NCCL && job->uses_nccl)
+        fgi_gpu_poll(job);
+    if (!fgi_share_errors(job))
+        return;
+    while (job->started < job->count && start(job, &job->sums[job->started]))
+        job->started++;
+    while (job->done < job->started && has_ended(job, &job->sums[job->done]))
+        job->done++;
+}
+
+void fgi_begin_sum(void *values, int64_t count, fg_dtype dtype, bool on_gpu, void *user) {
+    fgi_job *job = user;
+    job->sums_begun++;
+    if (WITH_NCCL && on_gpu && job->uses_nccl)
+        fgi_gpu_sum(job, values, count, dtype);
+    else
+        for (int64_t at = 0; at < count && fg_error(job->fg) == FG_OK; at += MOST_VALUES)
+            queue(job, (char *)values + (size_t)at * fg_dtype_size(dtype),
+                  (int)(count - at < MOST_VALUES ? count - at : MOST_VALUES), dtype, on_gpu);
+    fgi_poll(job);
+}
+
+void fgi_finish_sums(void *user) {
+    fgi_job *job = user;
+    const double since = MPI_Wtime();
+    for (fgi_poll(job); job->done < job->count && fg_error(job->fg) == FG_OK; fgi_poll(job))
+        fgi_pause(since);
+    if (WITH_CUDA && job->gpu)
+        fgi_gpu_join(job);
+    if (!fgi_share_errors(job))
+        return;
+    for (int i = 0; i < job->count; i++) {
+        const fgi_sum *sum = &job->sums[i];
+        if (WITH_CUDA && sum->on_gpu)
+            fgi_gpu_upload(job, sum);
+        else
+            memcpy(sum->values, sum->plain.memory, bytes_of(sum));
+    }
+    job->done = job->started = job->count = 0;
+}
+
+bool fgi_sum_words(fgi_job *job, int64_t *words, int64_t count) {
+    if (fgi_share_errors(job))
+        fgi_begin_sum(words, count, FG_I64, false, job);
+    fgi_finish_sums(job);
+    return fg_error(job->fg) == FG_OK;
+}
+
+void fgi_free_sums(fgi_job *job) {
+    for (int i = 0; i < job->capacity; i++) {
+        if (i >= job->done && i < job->started)
+            continue;
+        free(job->sums[i].plain.memory);
+        if (WITH_CUDA)
+            fgi_gpu_free_copy(&job->sums[i]);
+    }
+    free(job->sums);
+}

@@ -1,0 +1,239 @@
+"""The command, the example and tests/dist/scenarios under mpirun. Status 77 means that some could not run."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from make_idx import write_set
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--build", type=Path, default=Path(__file__).resolve().parents[2] / "build")
+parser.add_argument("--device", default="cpu", help="with cuda and one GPU, one rank uses NCCL, and more use MPI")
+parser.add_argument("--jobs", type=int, default=4)
+parser.add_argument("only", nargs="?", default="", help="a part of the tests' names")
+ARGS = parser.parse_args()
+BUILD = ARGS.build.resolve()
+ENVIRONMENT = os.environ | {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_pml": "ob1",  # shared memory and loopback alone, which also starts sooner
+    "OMPI_MCA_btl": "^tcp,openib,ofi,uct",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":detect_leaks=0",  # MPI's plugins leak
+}
+TRAIN = f"fusegrad train --device {ARGS.device} --threads 1 --image-size 8 --json"
+DEADLINE = 30
+
+Outcome = subprocess.CompletedProcess[str]
+
+
+def launch(ranks: int, *lines: str) -> list[str]:
+    """So many ranks for each line, whose first word is a program of the build."""
+    words = [word for line in lines for word in [":", "-n", str(ranks), *f"{BUILD}/{line}".split()]]
+    return ["mpirun", *words[1:]] if ranks else words[3:]
+
+
+def weights(path: Path) -> list[float]:
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    values: list[float] = []
+    for _, tensor in sorted(json.loads(data[8:start]).items()):
+        if "data_offsets" in tensor:
+            first, last = (start + offset for offset in tensor["data_offsets"])
+            values += memoryview(data[first:last]).cast({"F64": "d", "F32": "f", "I64": "q"}[tensor["dtype"]])  # type: ignore[call-overload]
+    return values
+
+
+def png(seed: int, damaged: bool) -> bytes:
+    """The damage is in the pixels, so only decoding finds it."""
+
+    def chunk(body: bytes) -> bytes:
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    noise = random.Random(seed)
+    rows = zlib.compress(b"".join(b"\0" + noise.randbytes(16) for _ in range(8 if damaged else 16)))
+    header = b"IHDR" + struct.pack(">2I5B", 16, 16, 8, 0, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + rows) + chunk(b"IEND")
+
+
+def state_of(pid: int) -> str:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return "Z"
+
+
+class Ranks(unittest.TestCase):
+    def setUp(self) -> None:
+        self.notes: list[str] = []
+        self.folder = Path(tempfile.mkdtemp())
+        self.addCleanup(shutil.rmtree, self.folder)
+        write_set(self.folder / "data", 26, 11)
+
+    def start(self, command: list[str], **env: str) -> subprocess.Popen[str]:
+        pipe = subprocess.PIPE
+        env["TMPDIR"] = str(self.folder)  # two mpiruns race to make one folder there
+        job = subprocess.Popen(
+            command,
+            cwd=self.folder,
+            env=ENVIRONMENT | env,
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            text=True,
+        )
+        self.addCleanup(job.__exit__, None, None, None)
+        self.addCleanup(job.terminate)
+        return job
+
+    def finish(self, job: subprocess.Popen[str], succeeds: bool, seconds: int) -> Outcome:
+        out, err = job.communicate(timeout=seconds)
+        self.assertEqual(job.returncode == 0, succeeds, out + err)
+        return Outcome(job.args, job.returncode, out, err)
+
+    def succeeds(self, ranks: int, *lines: str, **env: str) -> Outcome:
+        return self.finish(self.start(launch(ranks, *lines), **env), True, 300)
+
+    def fails_with(self, cause: str, ranks: int, *lines: str, **env: str) -> None:
+        errors = self.finish(self.start(launch(ranks, *lines), **env), False, DEADLINE).stderr
+        self.assertRegex(errors, cause)
+        self.assertEqual(errors.count("fusegrad: "), 1, errors)
+
+    def needs(self, feature: str) -> None:
+        if not json.loads(self.succeeds(0, "fusegrad info --json").stdout)["features"][feature]["available"]:
+            self.skipTest(f"built without {feature}")
+
+    def test_the_library(self) -> None:
+        for ranks in (2, 3) if ARGS.device == "cpu" else (1, 2, 3):
+            lines = self.succeeds(ranks, f"tests/dist/scenarios {ARGS.device}").stdout.splitlines()
+            self.notes += [lines[0], *(line for line in lines if line.startswith("skipped"))]
+            self.assertIn("1 rank over NCCL" if ranks == 1 else f"{ranks} ranks", lines[0])
+
+    def test_two_steps_with_sync_bn_match_one_process(self) -> None:
+        self.needs("jansson")
+        train = f"{TRAIN} --data data --precision f64 --batch 13 --epochs 1 --lr 0.01 --sync-bn --save"
+        alone = json.loads(self.succeeds(0, f"{train} 0.safetensors").stdout)
+        for ranks in 2, 3:
+            done = self.succeeds(ranks, f"{train} {ranks}.safetensors")
+            self.assertEqual(done.stderr.count("training mobilenet-small"), 1)
+            self.assertAlmostEqual(json.loads(done.stdout)["test_loss"], alone["test_loss"], 7)
+            pairs = zip(*(weights(self.folder / f"{n}.safetensors") for n in (0, ranks)), strict=True)
+            gap = max(abs(a - b) for a, b in pairs)
+            self.notes.append(f"{ranks} ranks are within {gap:.1e} of one process")
+            self.assertLess(gap, 1e-9)
+        evaluate = f"fusegrad eval --device {ARGS.device} --data data --precision f64 --load 0.safetensors --json"
+        one, four = (json.loads(self.succeeds(ranks, evaluate).stdout) for ranks in (0, 4))
+        self.assertEqual((four["confusion"], four["test_loss"]), (one["confusion"], one["test_loss"]))
+
+    def test_rank_0_alone_writes(self) -> None:
+        self.needs("jansson")
+        self.succeeds(1, *(f"{TRAIN} --data data --epochs 1 --save {n}.safetensors --log {n}.csv" for n in (0, 1)))
+        names = sorted(path.name for path in self.folder.glob("[01].*"))
+        self.assertEqual(names, ["0.best.safetensors", "0.csv", "0.safetensors", "0.state"])
+
+    def test_a_file_that_one_rank_lacks_ends_the_job(self) -> None:
+        self.fails_with("rank 1: .*nowhere", 1, *(f"{TRAIN} --no-save --data {name}" for name in ("data", "nowhere")))
+
+    def test_a_photo_that_one_rank_cannot_decode_ends_the_job(self) -> None:
+        self.needs("libpng")
+        for i in range(8):
+            path = self.folder / "photos" / "ab"[i // 4] / f"{i}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(png(i, damaged=i == 7))
+        options = "--no-save --data photos --batch 8 --no-shuffle --val-split 0 --mean 0.5 --std 0.3"
+        self.fails_with("rank 1: .*7.png", 2, f"{TRAIN} {options}")
+
+    def test_a_loss_that_is_not_finite_ends_the_job(self) -> None:
+        self.fails_with("not finite", 2, f"{TRAIN} --no-save --data data --batch 4 --lr 1e30")
+
+    def test_a_rank_speaks_for_itself_if_rank_0_is_stuck(self) -> None:
+        stuck = f"tests/dist/scenarios {ARGS.device} stuck"
+        self.fails_with("rank 1: .*nowhere.*rank 0 has not answered", 1, stuck, f"{TRAIN} --no-save --data nowhere")
+
+    def interrupt(self, command: str, rank: int, how: signal.Signals) -> Outcome:
+        """Signals a rank once an epoch has been saved."""
+        job = self.start(launch(2, command))
+        assert job.stdout
+        self.assertIn('"epoch"', job.stdout.readline())
+        children = [
+            int(pid) for path in Path(f"/proc/{job.pid}/task").glob("*/children") for pid in path.read_text().split()
+        ]
+        mark = f"PMIX_RANK={rank}\0".encode()
+        (victim,) = (pid for pid in children if mark in Path(f"/proc/{pid}/environ").read_bytes())
+        os.kill(victim, how)
+        start = time.monotonic()
+        done = self.finish(job, False, DEADLINE)
+        self.notes.append(f"{how.name} to rank {rank} ended the job in {time.monotonic() - start:.1f} s")
+        self.assertEqual({state_of(pid) for pid in children}, {"Z"})
+        return done
+
+    def test_a_killed_or_stopped_job_resumes_to_the_same_bits(self) -> None:
+        self.needs("jansson")
+        train = f"{TRAIN} --model diracnet-16-1 --data data --batch 7 --epochs 20 --lr 0.01 --resume --save"
+        self.succeeds(2, f"{train} whole.safetensors")
+        self.assertRegex(self.interrupt(f"{train} cut.safetensors", 1, signal.SIGKILL).stderr, "rank 1.*signal 9")
+        self.assertIn("stopped in epoch", self.interrupt(f"{train} cut.safetensors", 1, signal.SIGTERM).stderr)
+        self.assertIn("resuming in epoch", self.succeeds(2, f"{train} cut.safetensors").stderr)
+        self.assertTrue(weights(self.folder / "cut.safetensors") == weights(self.folder / "whole.safetensors"))
+
+    def test_the_example(self) -> None:
+        write_set(self.folder / "more", 256, 10)
+        lines = self.succeeds(2, "examples/train_distributed more 5").stdout.splitlines()
+        self.assertEqual([line.split(":")[0] for line in lines], [f"epoch {n}" for n in range(1, 6)])
+        first, *_, last = (float(line.split()[3].rstrip(",")) for line in lines)
+        self.assertLess(last, 0.9 * first)
+
+    def test_only_a_rank_loads_mpi(self) -> None:
+        train = f"{TRAIN} --data data --epochs 1 --no-save"
+        loaded = self.succeeds(0, train, LD_DEBUG="files").stderr
+        self.assertEqual(("libfusegrad.so" in loaded, "libmpi" in loaded), (True, False))
+
+        for path in BUILD / "fusegrad", *BUILD.glob("libfusegrad.so.?"):
+            shutil.copy(path, self.folder)
+        for words, succeeds in (train, False), ("fusegrad info", True):
+            done = self.finish(self.start(f"./{words}".split(), PMI_RANK="1", LD_LIBRARY_PATH="."), succeeds, DEADLINE)
+            self.assertIn("libfusegrad-dist does not load", done.stdout + done.stderr)
+
+    def test_ranks_that_cannot_meet_are_refused(self) -> None:
+        self.fails_with("cannot find each other", 0, f"{TRAIN} --data data --no-save", PMI_RANK="1", PMI_SIZE="2")
+
+
+def main() -> int:
+    """The tests run side by side, since each spends most of its time waiting for mpirun."""
+    if not (BUILD / "libfusegrad-dist.so").exists() or not shutil.which("mpirun"):
+        print("it needs a build with MPI, and mpirun")
+        return 77
+    names = [name for name in unittest.TestLoader().getTestCaseNames(Ranks) if ARGS.only in name]
+
+    def run(name: str) -> unittest.TestResult:
+        test, result = Ranks(name), unittest.TestResult()
+        test.run(result)
+        verdict = "FAILED" if not result.wasSuccessful() else "skipped" if result.skipped else "passed"
+        details = [text for _, text in result.errors + result.failures + result.skipped]
+        print("\n    ".join([f"{verdict} {name}", *test.notes, *details]), flush=True)
+        return result
+
+    with ThreadPoolExecutor(ARGS.jobs) as pool:
+        results = list(pool.map(run, names))
+    failed, skipped = sum(not r.wasSuccessful() for r in results), sum(bool(r.skipped) for r in results)
+    print(f"{len(results) - failed - skipped} passed, {failed} failed, {skipped} skipped")
+    return 1 if failed or not results else 77 if skipped else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
