@@ -28,3 +28,13 @@ else
   pkgconfig.generate(name: 'fusegrad', description: description,
                      libraries: ['-L${libdir}', '-lfusegrad', with_shared ? rpath_args : static_args, '-lm'])
 endif
+
+# ---- CMake ----
+
+# Meson's cmake module would make CMake a dependency of the build.
+cmake_values = {'version': meson.project_version(), 'major': meson.project_version().split('.')[0], 'libdir': libdir,
+                'includedir': prefix / get_option('includedir'), 'static_args': ';'.join(static_args)}
+foreach name : ['fusegrad-config.cmake', 'fusegrad-config-version.cmake']
+  configure_file(input: name + '.in', output: name, configuration: cmake_values, format: 'cmake@',
+                 install_dir: get_option('libdir') / 'cmake/fusegrad')
+endforeach

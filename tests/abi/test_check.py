@@ -47,7 +47,7 @@ ADDITIONS = [
 
 
 class Check(unittest.TestCase):
-    def setUp(self):
+    def setUp(self) -> None:
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
         self.folder = Path(folder.name)
@@ -57,37 +57,37 @@ class Check(unittest.TestCase):
         self.expect(0, "added", "--update")
         self.first_list = self.list.read_text()
 
-    def build(self, header, soname="libfusegrad.so.0", more=""):
+    def build(self, header: str, soname: str = "libfusegrad.so.0", more: str = "") -> None:
         (self.folder / "toy.h").write_text(header)
         source = "".join(f"void {name}(void) {{}}\n" for name in re.findall(r"(fg_\w+)\(", header)) + more
-        command = ["cc", "-xc", "-", "-shared", f"-Wl,-soname,{soname}", "-o", self.folder / "libfusegrad.so"]
+        command = ["cc", "-xc", "-", "-shared", f"-Wl,-soname,{soname}", "-o", f"{self.folder}/libfusegrad.so"]
         subprocess.run(command, input=source, text=True, check=True)
 
-    def expect(self, status, text, *flags):
+    def expect(self, status: int, text: str, *flags: str) -> None:
         places = ["--build", self.folder, "--include", self.folder, "--list", self.list]
-        command = [sys.executable, "-S", Path(__file__).with_name("check.py"), *places, *flags]
+        command = [sys.executable, "-S", *map(str, [Path(__file__).with_name("check.py"), *places]), *flags]
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
         self.assertIn(text, result.stdout)
         self.assertEqual(result.returncode, status, result.stdout)
 
-    def test_names_of_parameters_do_not_matter(self):
+    def test_names_of_parameters_do_not_matter(self) -> None:
         self.build(HEADER.replace("float x", "const float y"))
         self.expect(0, "")
 
-    def test_each_break_fails(self):
+    def test_each_break_fails(self) -> None:
         for old, new, complaint in BREAKS:
             with self.subTest(complaint):
                 self.build(HEADER.replace(old, new))
                 self.expect(1, complaint)
 
-    def test_update_breaks_only_when_told_to(self):
+    def test_update_breaks_only_when_told_to(self) -> None:
         self.build(HEADER.replace(*BREAKS[0][:2]))
         self.expect(1, "--break-abi", "--update")
         self.assertEqual(self.list.read_text(), self.first_list)
         self.expect(0, "1 dropped", "--update", "--break-abi")
         self.expect(0, "")
 
-    def test_additions_fail_until_they_are_listed(self):
+    def test_additions_fail_until_they_are_listed(self) -> None:
         for old, new, complaint in ADDITIONS:
             with self.subTest(complaint):
                 self.list.write_text(self.first_list)
@@ -96,15 +96,15 @@ class Check(unittest.TestCase):
                 self.expect(0, "0 dropped", "--update")
                 self.expect(0, "")
 
-    def test_another_soname_fails(self):
+    def test_another_soname_fails(self) -> None:
         self.build(HEADER, soname="libfusegrad.so.1")
         self.expect(1, "has vanished from libfusegrad.so.0")
 
-    def test_an_internal_name_cannot_be_listed(self):
+    def test_an_internal_name_cannot_be_listed(self) -> None:
         self.build(HEADER, more="void fgi_helper(void) {}")
         self.expect(1, "fgi_helper", "--update", "--break-abi")
 
-    def test_a_library_that_is_not_built_stays_listed(self):
+    def test_a_library_that_is_not_built_stays_listed(self) -> None:
         self.list.write_text(self.first_list + "[libfusegrad-more.so.0]\nexport fg_more: void ()\n")
         self.expect(0, "skipped libfusegrad-more.so.0", "--update")
         self.assertIn("fg_more", self.list.read_text())

@@ -1,0 +1,5 @@
+# A user's project, with meson's default options. tests/install/run adds train.c and subprojects/fusegrad.wrap.
+project('parent', 'c')
+
+executable('train', 'train.c', dependencies: dependency('fusegrad', version: '>= 0.1'))
+executable('train-static', 'train.c', dependencies: dependency('fusegrad', static: true))
