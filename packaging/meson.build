@@ -28,6 +28,10 @@ else
   pkgconfig.generate(name: 'fusegrad', description: description,
                      libraries: ['-L${libdir}', '-lfusegrad', with_shared ? rpath_args : static_args, '-lm'])
 endif
+if with_mpi
+  pkgconfig.generate(name: 'fusegrad-dist', description: description + ': on many processes', requires: 'fusegrad',
+                     libraries: ['-L${libdir}', '-lfusegrad-dist'])
+endif
 
 # ---- CMake ----
 

@@ -12,6 +12,11 @@ if(TARGET fusegrad::static)
   target_link_libraries(train-static PRIVATE fusegrad::static)
 endif()
 
+if(TARGET fusegrad::dist)
+  add_executable(train_distributed train_distributed.c)
+  target_link_libraries(train_distributed PRIVATE fusegrad::dist)
+endif()
+
 if(CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
   add_executable(add2 add2.cu)
