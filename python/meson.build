@@ -7,9 +7,8 @@ package = python.get_install_dir() / 'fusegrad'
 packaged = shared_library('fusegrad', name_suffix: 'so.' + meson.project_version().split('.')[0],
                           link_whole: compiled, dependencies: dependencies, link_args: shared_link_args,
                           link_depends: exports_map, install: true, install_dir: package)
-# An RPATH, unlike a RUNPATH, goes before LD_LIBRARY_PATH, which may lead to another build of the library.
 python.extension_module('_core', 'core.c', 'memory.c', 'ops.c', c_args: strict_args, link_with: packaged,
-                        include_directories: private_includes, link_args: '-Wl,--disable-new-dtags,-rpath,$ORIGIN',
+                        include_directories: private_includes, link_args: '-Wl,-rpath,$ORIGIN',
                         subdir: 'fusegrad', install: true, kwargs: {'limited_api': '3.10'})
 python.install_sources('fusegrad/__init__.py', 'fusegrad/__main__.py', 'fusegrad/_contexts.py', 'fusegrad/_core.pyi',
                        'fusegrad/py.typed', subdir: 'fusegrad')

@@ -72,14 +72,20 @@ class Op:
         """Each input's gradient, or None for an integer one. It keeps no state, so it runs forward again first."""
         return self._run((grad, *inputs), True, stream)
 
+    def _device_of(self, x: Any) -> str:
+        """The library refuses a device that is neither."""
+        kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack__") else self._core.device_of(x)
+        return f"cuda:{index}" if kind in (_CUDA, _CUDA_MANAGED) else "cpu"
+
     def _run(self, tensors: tuple[Any, ...], backward: bool, stream: int | None) -> list[Any]:
         if len(tensors) - backward != self._inputs or not self._inputs:
             raise TypeError(f"{self._name} takes {self._inputs} inputs, not {len(tensors) - backward}")
-        first = tensors[0]
-        kind, index = first.__dlpack_device__() if hasattr(first, "__dlpack__") else self._core.device_of(first)
-        on_gpu = kind in (_CUDA, _CUDA_MANAGED)
+        device, *others = dict.fromkeys(map(self._device_of, tensors))
+        if others:
+            raise RuntimeError(f"{self._name}: the tensors must be on one device, not on {device} and {others[0]}")
+        on_gpu = device != "cpu"
         ours = (stream or _LEGACY_STREAM) if on_gpu else None
-        contexts = _contexts_of(f"cuda:{index}" if on_gpu else "cpu", _threads)
+        contexts = _contexts_of(device, _threads)
         capsules = [_capsule_of(x, ours) for x in tensors]
         waits = stream is None or not on_gpu
         results = contexts.run(self._core.run_function, stream or 0, self._address, capsules, backward, waits)

@@ -39,7 +39,7 @@ def involution2d(x: Tensor, kernels: Tensor, bias: Tensor | None = None, **windo
 
 
 def ncrelu(x: Tensor) -> Tensor:
-    return torch.cat([x.clamp(min=0), x.clamp(max=0)], 1)
+    return torch.cat([x * (x >= 0), x * (x < 0)], 1)
 
 
 def dgmm(a: Tensor, d: Tensor, side: str = "right") -> Tensor:

@@ -30,6 +30,14 @@ class OwnOp(Comparison):
                     self.assert_equal(db, grad)
                     self.assertEqual(len({x.data_ptr() for x in (grad, da, db)}), 3, "each may be written to")
 
+    def test_a_capsule_serves_once(self) -> None:
+        ones = torch.ones(3, device=DEVICE)
+        capsule = torch.utils.dlpack.to_dlpack(ones)
+        self.assert_equal(torch.from_dlpack(self.op.forward(capsule, ones)), 2 * ones)
+        self.assertRaisesRegex(TypeError, "unused capsule", self.op.forward, capsule, ones)
+        capsule = torch.utils.dlpack.to_dlpack(ones)
+        self.assertRaisesRegex(RuntimeError, "unused DLPack capsule", self.op.forward, capsule, capsule)
+
     def test_results_outlast_later_calls(self) -> None:
         ones = torch.ones(100, device=DEVICE)
         results = [torch.from_dlpack(self.op.forward(ones, ones * i)) for i in range(5)]
@@ -60,8 +68,7 @@ class OwnOp(Comparison):
         self.assertRaisesRegex(RuntimeError, "int32", self.op.forward, ones, ones.int())
         self.assertRaisesRegex(RuntimeError, r"seed.*\[2\]", self.op.backward, ones[:2], ones, ones)
         self.assertRaisesRegex(TypeError, "takes 2 inputs, not 1", self.op.forward, ones)
-        self.assertRaisesRegex(TypeError, "list.*__dlpack__", self.op.forward, [1], ones)
-        self.assertRaisesRegex(RuntimeError, "__dlpack__", self.op.forward, ones, [1])
+        self.assertRaisesRegex(TypeError, "list.*__dlpack__", self.op.forward, ones, [1])
         self.assertRaisesRegex(AttributeError, "add3", fusegrad.Op, self.library, "add3", 2)
         result = self.op.forward(ones, ones)
         self.assert_equal(torch.from_dlpack(result), 2 * ones)
@@ -79,5 +86,8 @@ class OwnOp(Comparison):
             self.assert_equal(y, torch.full_like(a, 4))
             result = self.op.forward(a, a, stream=stream.cuda_stream)
         self.assertRaisesRegex(BufferError, "queued on stream", torch.from_dlpack, result)
-        self.assertRaisesRegex(RuntimeError, "CPU", self.op.forward, a, torch.utils.dlpack.to_dlpack(a.cpu()))
-        self.assertRaisesRegex(RuntimeError, "CPU", self.op.forward, a, a.cpu())
+
+    @needs_gpu
+    def test_two_devices(self) -> None:
+        a = torch.ones(3, device=DEVICE)
+        self.assertRaisesRegex(RuntimeError, "cuda:0 and cpu", self.op.forward, a, a.cpu())
