@@ -50,9 +50,10 @@ if with_shared
 endif
 if with_static
   # It holds one object, in which every name but fg_* is local. Section groups go too: a linker would drop our copy of
-  # an inline C++ function in favour of the program's, which a local name cannot reach.
+  # an inline C++ function in favour of the program's, which a local name cannot reach. -d gives a
+  # place to common symbols, such as the locks of clang's OpenMP, which otherwise stay global.
   joined = custom_target('joined.o', input: compiled, output: 'joined.o',
-                         command: [cc.cmd_array(), '-r', '-nostdlib', get_option('b_lto') ? '-flto' : [],
+                         command: [cc.cmd_array(), '-r', '-nostdlib', '-Wl,-d', get_option('b_lto') ? '-flto' : [],
                                    cc.get_id() == 'gcc' ? '-flinker-output=nolto-rel' : [], '-o', '@OUTPUT@',
                                    '-Wl,--whole-archive', '@INPUT@', '-Wl,--no-whole-archive', embedded_args])
   objcopy = find_program(run_command(cc.cmd_array(), '-print-prog-name=objcopy', check: true).stdout().strip())
