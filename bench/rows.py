@@ -1,6 +1,7 @@
 """The rows of the benchmark: what each one runs, and what it is held to."""
 
 import os
+import struct
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from programs import BENCH, Line, Programs
+from programs import Line, Programs
 
 STEPS, OPS, CLIFFS, MORE = TABLES = "A training step", "One op, forward plus backward", "Unusual convolutions", "More"
 
@@ -72,6 +73,25 @@ def involution_in_pytorch(device: str, batch: int, precision: str, mode: str) ->
         yield Figure(MORE, what, ours, theirs, f"without it; both {mode}", times_less=2)
 
     return Row(measure, sides if mode == "compile" else (), needs_package=True)
+
+
+def training(folder: str, model: str, batch: int, steps: int) -> str:
+    """A command that trains on noise of the model's usual shape, for three epochs of so many steps."""
+    side, channels, classes = (28, 1, 10) if model == "mobilenet-small" else (224, 3, 1000)
+    count, data = batch * steps, Path(tempfile.mkdtemp(dir=folder))
+    pixels = os.urandom(batch * side * side * channels) * steps
+    labels = struct.pack(f"<{count}q", *(i % classes for i in range(count)))
+    for name, kind, shape, values in (
+        ("x", "|u1", (count, side, side, channels), pixels),
+        ("y", "<i8", (count,), labels),
+    ):
+        header = repr({"descr": kind, "fortran_order": False, "shape": shape}).ljust(117).encode() + b"\n"
+        (data / f"{name}_train.npy").write_bytes(b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + values)
+    return f"train --model {model} --data {data} --batch {batch} --lr 0.01 --mean 0.5 --std 0.3 --val-split 0 --no-save"
+
+
+def best_epoch(batch: int, epochs: list[Line]) -> list[Line]:
+    return [{"ms_per_step": 1e3 * batch / max(line["images_per_second"] for line in epochs)}]
 
 
 # ---- On a GPU ----
@@ -147,6 +167,19 @@ def gpu_training(programs: Programs) -> Iterator[Figure]:
     yield Figure(MORE, what, 128e3 / rate, step, "`fusegrad bench`", times_less=0.85)
 
 
+def gpu_ranks(programs: Programs) -> Iterator[Figure]:
+    """What the buckets, and batch norm's sums, cost a rank before any byte leaves its GPU."""
+    for model, steps in ("mobilenet", 16), ("mobilenet-small", 400):
+        batch = GPU_STEPS[model][0]
+        with tempfile.TemporaryDirectory() as folder:
+            train = training(folder, model, batch, steps) + " --precision bf16"
+            runs = programs.ours(train), *(programs.ours_as_ranks(1, train + more) for more in ("", " --sync-bn"))
+        alone, rank, synchronised = (best_epoch(batch, epochs)[0]["ms_per_step"] for epochs in runs)
+        what = f"{model}, batch {batch}, bf16, as one NCCL rank"
+        yield Figure(MORE, what, rank, alone, "`fusegrad train` alone")
+        yield Figure(MORE, f"{what} with `--sync-bn`", synchronised, alone, "`fusegrad train` alone")
+
+
 GPU_ROWS = {
     **{model: gpu_step(model, "bf16") for model in GPU_STEPS},
     **{f"{model}:{precision}": gpu_step(model, precision) for precision in ("tf32", "f32") for model in GPU_STEPS},
@@ -154,6 +187,7 @@ GPU_ROWS = {
     "cliffs": Row(partial(cliffs, "bf16")),
     "sizes": Row(gpu_sizes),
     "training": Row(gpu_training),
+    "ranks": Row(gpu_ranks),
     "in-pytorch": involution_in_pytorch("cuda", 128, "bf16", "compile"),
 }
 
@@ -238,30 +272,18 @@ def cpu_threads(programs: Programs) -> Iterator[Figure]:
 
 def cpu_ranks(programs: Programs) -> Iterator[Figure]:
     """Two processes that never wait for each other, each on its half of the batch, show what the machine allows."""
-    steps, batch = 25, 128
-
-    def step_of(size: int, lines: list[Line]) -> Line:
-        return {"ms_per_step": min(1e3 * size / line["images_per_second"] for line in lines)}
-
     with tempfile.TemporaryDirectory() as folder:
-
-        def train(size: int) -> str:
-            return f"train --data {folder}/{size} --batch {size} --epochs 2 --threads 1 --val-split 0 --no-save"
+        whole, half = (training(folder, "mobilenet-small", batch, 20) + " --threads 1" for batch in (128, 64))
 
         def apart() -> list[Line]:
             with ThreadPoolExecutor() as pool:
-                first, second = pool.map(programs.ours, [train(batch // 2)] * 2)
-            slower = [min(pair, key=lambda line: line["images_per_second"]) for pair in zip(first, second, strict=True)]
-            return [step_of(batch // 2, slower)]
+                epochs = zip(*pool.map(programs.ours, [half, half]), strict=True)
+            return best_epoch(64, [min(pair, key=lambda line: line["images_per_second"]) for pair in epochs])
 
-        for size in batch, batch // 2:
-            subprocess.run(
-                [sys.executable, BENCH.parent / "tests/make_idx.py", f"{folder}/{size}", str(steps * size)], check=True
-            )
         one, two, ceiling = step_times(
             programs,
-            lambda: [step_of(batch, programs.ours(train(batch)))],
-            lambda: [step_of(batch, programs.ours_as_ranks(2, train(batch)))],
+            lambda: best_epoch(128, programs.ours(whole)),
+            lambda: best_epoch(128, programs.ours_as_ranks(2, whole)),
             apart,
         )
     what = "mobilenet-small on two ranks of one thread"

@@ -34,6 +34,8 @@ ENVIRONMENT = os.environ | {
     "OMPI_MCA_pml": "ob1",  # shared memory and loopback alone, which also starts sooner
     "OMPI_MCA_btl": "^tcp,openib,ofi,uct",
     "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "NCCL_SOCKET_IFNAME": "lo",
     "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":detect_leaks=0",  # MPI's plugins leak
 }
 TRAIN = f"fusegrad train --device {ARGS.device} --threads 1 --image-size 8 --json"
@@ -205,8 +207,11 @@ class Ranks(unittest.TestCase):
 
         for path in BUILD / "fusegrad", *BUILD.glob("libfusegrad.so.?"):
             shutil.copy(path, self.folder)
+        search = ".:" + os.environ.get("LD_LIBRARY_PATH", "")
         for words, succeeds in (train, False), ("fusegrad info", True):
-            done = self.finish(self.start(f"./{words}".split(), PMI_RANK="1", LD_LIBRARY_PATH="."), succeeds, DEADLINE)
+            done = self.finish(
+                self.start(f"./{words}".split(), PMI_RANK="1", LD_LIBRARY_PATH=search), succeeds, DEADLINE
+            )
             self.assertIn("libfusegrad-dist does not load", done.stdout + done.stderr)
 
     def test_ranks_that_cannot_meet_are_refused(self) -> None:
