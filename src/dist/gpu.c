@@ -92,20 +92,20 @@ void fgi_gpu_poll(fgi_job *job) {
 
 /* The fork also puts this after the upload that last read the copy. */
 void fgi_gpu_begin_download(fgi_job *job, fgi_sum *sum) {
-    const size_t bytes = (size_t)sum->count * fg_dtype_size(sum->dtype);
+    const size_t bytes = fgi_sum_bytes(sum);
     if (!fork_stream(job))
         return;
-    if (sum->pinned.bytes < bytes) {
+    if (sum->pinned.bytes < 2 * bytes) {
         if (!check(job, cudaStreamSynchronize(job->gpu->stream)))
             return;
         fgi_gpu_free_copy(sum);
         cudaEvent_t copied = NULL;
         if (check(job, cudaEventCreateWithFlags(&copied, cudaEventDisableTiming)) &&
-            check(job, cudaMallocHost(&sum->pinned.memory, bytes)))
-            sum->pinned.bytes = bytes;
+            check(job, cudaMallocHost(&sum->pinned.memory, 2 * bytes)))
+            sum->pinned.bytes = 2 * bytes;
         sum->copied = copied;
     }
-    if (sum->pinned.bytes >= bytes &&
+    if (sum->pinned.bytes >= 2 * bytes &&
         check(job, cudaMemcpyAsync(sum->pinned.memory, sum->values, bytes, cudaMemcpyDeviceToHost, job->gpu->stream)))
         check(job, cudaEventRecord(sum->copied, job->gpu->stream));
 }
@@ -116,8 +116,8 @@ bool fgi_gpu_has_downloaded(fgi_job *job, const fgi_sum *sum) {
 }
 
 void fgi_gpu_upload(fgi_job *job, const fgi_sum *sum) {
-    check(job, cudaMemcpyAsync(sum->values, sum->pinned.memory, (size_t)sum->count * fg_dtype_size(sum->dtype),
-                               cudaMemcpyHostToDevice, fg_cuda_stream(job->fg)));
+    check(job, cudaMemcpyAsync(sum->values, fgi_sum_result(sum), fgi_sum_bytes(sum), cudaMemcpyHostToDevice,
+                               fg_cuda_stream(job->fg)));
 }
 
 void fgi_gpu_free_copy(fgi_sum *sum) {

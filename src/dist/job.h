@@ -3,6 +3,7 @@
 #define FGI_DIST_JOB_H
 
 #include <fusegrad/dist.h>
+#include <fusegrad/tensor.h>
 #include <mpi.h>
 
 #define FGI_WITHOUT_NCCL "; with FG_NCCL=0, sums go through the host and MPI"
@@ -20,7 +21,8 @@ typedef struct {
     size_t bytes;
 } fgi_buffer;
 
-/* MPI cannot cancel a collective. So it works on a copy, which is abandoned to it if the job fails. */
+/* MPI cannot cancel a collective. So it works on a copy, which is abandoned to it if the job fails. The result goes in
+ * a second half, since in place Open MPI would send it all up and down a tree, however large it is. */
 typedef struct {
     void *values;
     int count;
@@ -30,6 +32,14 @@ typedef struct {
     void *copied;             /* a cudaEvent_t */
     MPI_Request request;
 } fgi_sum;
+
+static inline size_t fgi_sum_bytes(const fgi_sum *sum) {
+    return (size_t)sum->count * fg_dtype_size(sum->dtype);
+}
+
+static inline void *fgi_sum_result(const fgi_sum *sum) {
+    return (char *)(sum->on_gpu ? sum->pinned.memory : sum->plain.memory) + fgi_sum_bytes(sum);
+}
 
 typedef struct fgi_gpu fgi_gpu;
 

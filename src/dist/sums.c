@@ -6,10 +6,6 @@
 
 enum { MOST_VALUES = 1 << 27 }; /* MPI counts in ints */
 
-static size_t bytes_of(const fgi_sum *sum) {
-    return (size_t)sum->count * fg_dtype_size(sum->dtype);
-}
-
 static fgi_sum *next_sum(fgi_job *job) {
     if (job->count == job->capacity) {
         fgi_sum *more = realloc(job->sums, (size_t)(job->capacity + 1) * sizeof *more);
@@ -22,12 +18,13 @@ static fgi_sum *next_sum(fgi_job *job) {
 }
 
 static bool copy_in(fgi_sum *sum) {
-    if (sum->plain.bytes < bytes_of(sum)) {
+    const size_t bytes = fgi_sum_bytes(sum);
+    if (sum->plain.bytes < 2 * bytes) {
         free(sum->plain.memory);
-        sum->plain.memory = malloc(bytes_of(sum));
-        sum->plain.bytes = sum->plain.memory ? bytes_of(sum) : 0;
+        sum->plain.memory = malloc(2 * bytes);
+        sum->plain.bytes = sum->plain.memory ? 2 * bytes : 0;
     }
-    return sum->plain.memory && memcpy(sum->plain.memory, sum->values, bytes_of(sum));
+    return sum->plain.memory && memcpy(sum->plain.memory, sum->values, bytes);
 }
 
 static void queue(fgi_job *job, void *values, int count, fg_dtype dtype, bool on_gpu) {
@@ -47,10 +44,11 @@ static void queue(fgi_job *job, void *values, int count, fg_dtype dtype, bool on
 
 static bool start(fgi_job *job, fgi_sum *sum) {
     MPI_Datatype type = sum->dtype == FG_F32 ? MPI_FLOAT : sum->dtype == FG_F64 ? MPI_DOUBLE : MPI_INT64_T;
-    void *copy = sum->on_gpu ? sum->pinned.memory : sum->plain.memory;
+    const void *copy = sum->on_gpu ? sum->pinned.memory : sum->plain.memory;
     if (WITH_CUDA && sum->on_gpu && !fgi_gpu_has_downloaded(job, sum))
         return false;
-    return fgi_mpi_check(job, MPI_Iallreduce(MPI_IN_PLACE, copy, sum->count, type, MPI_SUM, job->comm, &sum->request),
+    return fgi_mpi_check(job,
+                         MPI_Iallreduce(copy, fgi_sum_result(sum), sum->count, type, MPI_SUM, job->comm, &sum->request),
                          "starting a sum");
 }
 
@@ -97,7 +95,7 @@ void fgi_finish_sums(void *user) {
         if (WITH_CUDA && sum->on_gpu)
             fgi_gpu_upload(job, sum);
         else
-            memcpy(sum->values, sum->plain.memory, bytes_of(sum));
+            memcpy(sum->values, fgi_sum_result(sum), fgi_sum_bytes(sum));
     }
     job->done = job->started = job->count = 0;
 }

@@ -130,7 +130,7 @@ class Ranks(unittest.TestCase):
         self.needs("jansson")
         train = f"{TRAIN} --data data --precision f64 --batch 13 --epochs 1 --lr 0.01 --sync-bn --save"
         alone = json.loads(self.succeeds(0, f"{train} 0.safetensors").stdout)
-        for ranks in 2, 3:
+        for ranks in 2, 3, 4:  # from 4 on, Open MPI sums by another algorithm
             done = self.succeeds(ranks, f"{train} {ranks}.safetensors")
             self.assertEqual(done.stderr.count("training mobilenet-small"), 1)
             self.assertAlmostEqual(json.loads(done.stdout)["test_loss"], alone["test_loss"], 7)
