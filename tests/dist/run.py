@@ -21,7 +21,7 @@ from make_idx import write_set
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--build", type=Path, default=Path(__file__).resolve().parents[2] / "build")
-parser.add_argument("--device", default="cpu", help="with cuda and one GPU, one rank uses NCCL, and more use MPI")
+parser.add_argument("--device", default="cpu", help="cuda adds the tests of NCCL")
 parser.add_argument("--jobs", type=int, default=4)
 parser.add_argument("only", nargs="?", default="", help="a part of the tests' names")
 ARGS = parser.parse_args()
@@ -48,6 +48,10 @@ def launch(ranks: int, *lines: str) -> list[str]:
     """So many ranks for each line, whose first word is a program of the build."""
     words = [word for line in lines for word in [":", "-n", str(ranks), *f"{BUILD}/{line}".split()]]
     return ["mpirun", *words[1:]] if ranks else words[3:]
+
+
+def searching(folder: Path) -> str:
+    return f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
 
 
 def weights(path: Path) -> list[float]:
@@ -120,11 +124,26 @@ class Ranks(unittest.TestCase):
         if not json.loads(self.succeeds(0, "fusegrad info --json").stdout)["features"][feature]["available"]:
             self.skipTest(f"built without {feature}")
 
+    def scenarios(self, ranks: int, way: str, **env: str) -> Outcome:
+        done = self.succeeds(ranks, f"tests/dist/scenarios {ARGS.device}", **env)
+        lines = done.stdout.splitlines()
+        self.notes += [lines[0], *(line for line in lines if line.startswith("skipped"))]
+        self.assertIn(way, lines[0])
+        return done
+
     def test_the_library(self) -> None:
-        for ranks in (2, 3) if ARGS.device == "cpu" else (1, 2, 3):
-            lines = self.succeeds(ranks, f"tests/dist/scenarios {ARGS.device}").stdout.splitlines()
-            self.notes += [lines[0], *(line for line in lines if line.startswith("skipped"))]
-            self.assertIn("1 rank over NCCL" if ranks == 1 else f"{ranks} ranks", lines[0])
+        for ranks in 2, 3:
+            self.scenarios(ranks, f"{ranks} ranks")
+
+    def test_gpu_one_rank_over_nccl(self) -> None:
+        self.scenarios(1, "1 rank over NCCL")
+
+    def test_gpu_one_rank_without_nccl(self) -> None:
+        self.scenarios(1, "1 rank over MPI", FG_NCCL="0")
+
+    def test_gpu_streams_wait_for_a_slow_nccl(self) -> None:
+        done = self.scenarios(1, "1 rank over NCCL", LD_LIBRARY_PATH=searching(BUILD / "tests/dist"))
+        self.assertIn("the slow stand-in", done.stderr)
 
     def test_two_steps_with_sync_bn_match_one_process(self) -> None:
         self.needs("jansson")
@@ -207,10 +226,11 @@ class Ranks(unittest.TestCase):
 
         for path in BUILD / "fusegrad", *BUILD.glob("libfusegrad.so.?"):
             shutil.copy(path, self.folder)
-        search = ".:" + os.environ.get("LD_LIBRARY_PATH", "")
         for words, succeeds in (train, False), ("fusegrad info", True):
             done = self.finish(
-                self.start(f"./{words}".split(), PMI_RANK="1", LD_LIBRARY_PATH=search), succeeds, DEADLINE
+                self.start(f"./{words}".split(), PMI_RANK="1", LD_LIBRARY_PATH=searching(self.folder)),
+                succeeds,
+                DEADLINE,
             )
             self.assertIn("libfusegrad-dist does not load", done.stdout + done.stderr)
 
@@ -223,7 +243,14 @@ def main() -> int:
     if not (BUILD / "libfusegrad-dist.so").exists() or not shutil.which("mpirun"):
         print("it needs a build with MPI, and mpirun")
         return 77
+    info = json.loads(subprocess.check_output([BUILD / "fusegrad", "info", "--json"], env=ENVIRONMENT))
+    for part in (info["gpus"]["cuda:0"], info["features"]["nccl"]) if ARGS.device != "cpu" else ():
+        if not part["available"]:
+            print(part["detail"])
+            return 77
     names = [name for name in unittest.TestLoader().getTestCaseNames(Ranks) if ARGS.only in name]
+    if ARGS.device == "cpu":
+        names = [name for name in names if not name.startswith("test_gpu")]
 
     def run(name: str) -> unittest.TestResult:
         test, result = Ranks(name), unittest.TestResult()

@@ -313,6 +313,8 @@ static void an_infinite_loss_on_one_rank_updates_none(void) {
     fg_backward_over_ranks(net, fg_add_scalar(loss, rank == rank_count - 1 ? INFINITY : 0), 2);
     EXPECT(fg_optimizer_step(optimizer) == FG_INVALID);
     fg_clear_error(fg);
+    fg_synchronize(fg); /* a GPU still holds its own fault, if another rank's error came first */
+    fg_clear_error(fg);
     EXPECT(within(0, before, values_of(net, FG_PARAMETER)));
     ends_with(fg, FG_INVALID, "the loss is not finite");
 }
