@@ -1,4 +1,4 @@
-"""Write a tiny MNIST-format data set that a network learns in a few steps: make_idx.py FOLDER [TRAIN [TEST]]"""
+"""Write a tiny MNIST-format data set that a network learns in a few steps: make_idx.py FOLDER [TRAIN [TEST [SIDE]]]"""
 
 import gzip
 import random
@@ -6,22 +6,24 @@ import struct
 import sys
 from pathlib import Path
 
-SIDE, CLASSES = 28, 10
+CLASSES = 10
 
 
-def picture(label, noise):
+def picture(label, side, noise):
     """Stripes, whose direction and period give the class."""
     period, upright = 2 + label // 2, label % 2
-    places = [i % SIDE if upright else i // SIDE for i in range(SIDE * SIDE)]
-    return bytes(160 * (at % period == 0) + n % 96 for at, n in zip(places, noise.randbytes(SIDE * SIDE), strict=True))
+    places = [i % side if upright else i // side for i in range(side * side)]
+    return bytes(160 * (at % period == 0) + n % 96 for at, n in zip(places, noise.randbytes(side * side), strict=True))
 
 
-def write_set(folder, train=640, test=100):
+def write_set(folder, train=640, test=100, side=28):
     noise = random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
     for split, count in ("train", train), ("t10k", test):
         labels = bytes((CLASSES - 1 - i) % CLASSES for i in range(count))
-        images = struct.pack(">4I", 0x803, count, SIDE, SIDE) + b"".join(picture(label, noise) for label in labels)
+        images = struct.pack(">4I", 0x803, count, side, side) + b"".join(
+            picture(label, side, noise) for label in labels
+        )
         (folder / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images, 1))
         (folder / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(struct.pack(">2I", 0x801, count) + labels))
 

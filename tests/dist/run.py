@@ -213,9 +213,9 @@ class Ranks(unittest.TestCase):
         self.assertTrue(weights(self.folder / "cut.safetensors") == weights(self.folder / "whole.safetensors"))
 
     def test_the_example(self) -> None:
-        write_set(self.folder / "more", 256, 10)
-        lines = self.succeeds(2, "examples/train_distributed more 5").stdout.splitlines()
-        self.assertEqual([line.split(":")[0] for line in lines], [f"epoch {n}" for n in range(1, 6)])
+        write_set(self.folder / "more", 40, 10, side=8)
+        lines = self.succeeds(2, "examples/train_distributed more 12").stdout.splitlines()
+        self.assertEqual([line.split(":")[0] for line in lines], [f"epoch {n}" for n in range(1, 13)])
         first, *_, last = (float(line.split()[3].rstrip(",")) for line in lines)
         self.assertLess(last, 0.9 * first)
 
