@@ -74,7 +74,8 @@ def check_includes(_):
         names = uses.get(folder, set())
         return names.union(*(allowed(f"src/{name}") for name in names))
 
-    for top in [*sorted(path for path in (ROOT / "src").iterdir() if path.is_dir()), ROOT / "cli", ROOT / "examples"]:
+    outside = [ROOT / name for name in ("cli", "python", "examples")]
+    for top in sorted(path for path in (ROOT / "src").iterdir() if path.is_dir()) + outside:
         folder = top.relative_to(ROOT).as_posix()
         if folder not in uses:
             yield f"docs/architecture.md has no row for {folder}/"
