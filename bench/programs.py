@@ -45,7 +45,7 @@ class Programs:
         return json_lines([str(self.fusegrad), *words.split(), "--device", self.device, "--json"], env)
 
     def ours_as_ranks(self, ranks: int, words: str) -> list[Line]:
-        launcher = ["mpirun", "-n", str(ranks), "--bind-to", "none", "--oversubscribe"]
+        launcher = ["mpirun", "-n", str(ranks), "--bind-to", "core" if self.device == "cpu" else "none"]
         as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
         return json_lines([*launcher, str(self.fusegrad), *words.split(), "--device", self.device, "--json"], as_root)
 
