@@ -47,10 +47,10 @@ static int cores_of(pid_t process) {
 }
 
 /* Open MPI binds each of one or two ranks to one core, however many there are. */
-static void mention_idle_cores(void) {
+static void mention_idle_cores(int threads_given) {
     const int ranks = number_in("OMPI_COMM_WORLD_LOCAL_SIZE"), own = cores_of(0), all = cores_of(getppid());
-    if (ranks > 0 && own > 0 && 2 * ranks * own <= all)
-        cli_say("mpirun has bound the ranks to %d of this machine's %d CPUs; with --bind-to none they share them all",
+    if (ranks > 0 && own > 0 && 2 * ranks * own <= all && (threads_given == 0 || threads_given > own))
+        cli_say("mpirun has bound the ranks to %d of this machine's %d CPUs; its --map-by slot:pe=N gives each N cores",
                 ranks * own, all);
 }
 
@@ -68,7 +68,7 @@ fg_context *cli_open_rank(const fg_context_options *options) {
     fg_context *fg = opener(options);
     if (fg_error(fg) && fg_rank(fg) != rank) /* it is in no job, so nobody speaks for it */
         options->on_error(fg_error(fg), fg_error_message(fg), options->user);
-    if (!fg_error(fg) && !fg_is_cuda(fg) && !options->threads)
-        mention_idle_cores();
+    if (!fg_error(fg) && !fg_is_cuda(fg))
+        mention_idle_cores(options->threads);
     return fg;
 }

@@ -167,6 +167,11 @@ class Ranks(unittest.TestCase):
         names = sorted(path.name for path in self.folder.glob("[01].*"))
         self.assertEqual(names, ["0.best.safetensors", "0.csv", "0.safetensors", "0.state"])
 
+    def test_unbound_ranks_divide_the_cores(self) -> None:
+        alone = json.loads(self.succeeds(0, "fusegrad info --json", OMP_NUM_THREADS="").stdout)["threads"]
+        train = "fusegrad train --device cpu --data data --image-size 8 --epochs 1 --no-save"
+        self.assertIn(f"CPU, {max(alone // 2, 1)} thread", self.succeeds(2, train, OMP_NUM_THREADS="").stderr)
+
     def test_a_file_that_one_rank_lacks_ends_the_job(self) -> None:
         self.fails_with("rank 1: .*nowhere", 1, *(f"{TRAIN} --no-save --data {name}" for name in ("data", "nowhere")))
 
