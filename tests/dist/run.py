@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import struct
@@ -23,7 +24,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--build", type=Path, default=Path(__file__).resolve().parents[2] / "build")
 parser.add_argument("--device", default="cpu", help="cuda adds the tests of NCCL")
 parser.add_argument("--jobs", type=int, default=4)
-parser.add_argument("only", nargs="?", default="", help="a part of the tests' names")
+parser.add_argument("only", nargs="?", default=os.environ.get("FG_RANK_TESTS", ""), help="a regex for names")
 ARGS = parser.parse_args()
 BUILD = ARGS.build.resolve()
 ENVIRONMENT = os.environ | {
@@ -253,7 +254,7 @@ def main() -> int:
         if not part["available"]:
             print(part["detail"])
             return 77
-    names = [name for name in unittest.TestLoader().getTestCaseNames(Ranks) if ARGS.only in name]
+    names = [name for name in unittest.TestLoader().getTestCaseNames(Ranks) if re.search(ARGS.only, name)]
     if ARGS.device == "cpu":
         names = [name for name in names if not name.startswith("test_gpu")]
 
