@@ -3,6 +3,7 @@
 
 #include <limits.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,7 +11,7 @@
 #include <omp.h>
 #endif
 
-enum { TASKS_PER_THREAD = 4 };
+enum { TASKS_PER_THREAD = 4, MOST_SHARES = 64 };
 
 fgi_split fgi_split_work(const fgi_device *device, int64_t items, int64_t cost) {
     const int64_t worthwhile = items / divide_up(LEAST_TASK_COST, greater(cost, 1));
@@ -19,31 +20,48 @@ fgi_split fgi_split_work(const fgi_device *device, int64_t items, int64_t cost) 
     if (tasks > device->threads)
         tasks -= tasks % device->threads;
     fgi_cpu_state *state = device->state;
-    return (fgi_split){items, tasks, tasks > 1 ? device->threads : 1, &state->crowding};
+    const int threads = tasks > 1 ? device->threads : 1;
+    return (fgi_split){items, tasks, threads, fgi_steps_for(items, tasks, threads), &state->crowding};
 }
 
 static fgi_task task_of(fgi_split split, int64_t index, int thread) {
-    const int64_t size = split.items / split.tasks, longer = split.items % split.tasks;
-    const int64_t begin = index * size + lesser(index, longer);
-    return (fgi_task){index, begin, begin + size + (index < longer), thread};
+    if (split.items == split.tasks) /* the cells of a grid, whose steps are in their units */
+        return (fgi_task){index, index, index + 1, thread};
+    return (fgi_task){index, fgi_range_begin(split.items, split.tasks, split.steps, index),
+                      fgi_range_begin(split.items, split.tasks, split.steps, index + 1), thread};
 }
 
 #ifdef _OPENMP
 
 static const double least_stall = 0.001, decision_time = 0.3, rest_time = 2;
 
+typedef struct {
+    _Alignas(64) _Atomic int64_t next;
+    int64_t end;
+} share;
+
 static void run_on_threads(fgi_split split, void (*run)(const void *job, fgi_task task), const void *job) {
     fgi_crowding *crowding = split.crowding;
     const double start = omp_get_wtime();
     const bool resting = start < crowding->rest_until;
-    double quickest = HUGE_VAL; /* of thread 0's tasks */
-#pragma omp parallel for schedule(dynamic) num_threads(split.threads - resting)
-    for (int64_t index = 0; index < split.tasks; index++) {
-        const int thread = omp_get_thread_num();
-        const double before = omp_get_wtime();
-        run(job, task_of(split, index, thread));
-        if (thread == 0)
-            quickest = fmin(quickest, omp_get_wtime() - before);
+    const int count = (int)lesser(split.threads, MOST_SHARES);
+    share shares[MOST_SHARES];
+    for (int i = 0; i < count; i++) {
+        atomic_init(&shares[i].next, divide_up(split.tasks * i, count));
+        shares[i].end = divide_up(split.tasks * (i + 1), count);
+    }
+    double quickest = HUGE_VAL; /* of thread 0's tasks, scaled to the mean size */
+#pragma omp parallel num_threads(split.threads - resting)
+    for (int thread = omp_get_thread_num(), turn = 0; turn < count; turn++) {
+        share *from = &shares[(thread + turn) % count];
+        for (int64_t index; from->next < from->end && (index = from->next++) < from->end;) {
+            const double before = omp_get_wtime();
+            run(job, task_of(split, index, thread));
+            const int64_t step = index * split.threads * split.steps / split.tasks % split.steps;
+            if (thread == 0)
+                quickest = fmin(quickest, (omp_get_wtime() - before) * (double)split.steps /
+                                              (double)(2 * (split.steps - step) - 1));
+        }
     }
     if (resting)
         return;

@@ -37,8 +37,22 @@ typedef struct {
 typedef struct {
     int64_t items, tasks;
     int threads;
+    int64_t steps; /* how many sizes a thread's tasks come in: see fgi_range_begin */
     fgi_crowding *crowding;
 } fgi_split;
+
+/* Each thread has a share of adjacent tasks, so that it mostly reads what it wrote in the kernel before, and takes
+ * from the others' shares when its own is done. A share is cut into `steps` ranges whose sizes fall as 7, 5, 3, 1, so
+ * that the last task to end is a short one. This is where range `index` of `ranges` begins. */
+static inline int64_t fgi_range_begin(int64_t items, int64_t ranges, int64_t steps, int64_t index) {
+    const int64_t step = index % steps, parts = ranges * steps, before = index * steps + step * (steps - step);
+    return items / parts * before + items % parts * before / parts;
+}
+
+static inline int64_t fgi_steps_for(int64_t items, int64_t ranges, int threads) {
+    const int64_t steps = ranges / threads;
+    return threads > 1 && ranges % threads == 0 && items >= 4 * ranges * steps ? steps : 1;
+}
 
 enum { LEAST_TASK_COST = 1 << 15 };
 

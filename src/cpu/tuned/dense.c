@@ -4,7 +4,7 @@
 #include "conv.h"
 #include "gemm.h"
 
-enum { BLOCK_PIXELS = 16 * TILE_ROWS, BLOCK_OUTPUTS = 256, WIDEST = 512 };
+enum { BLOCK_PIXELS = 16 * TILE_ROWS, BLOCK_OUTPUTS = 256, WIDEST = 512, LONE_BLOCK = (224 << 10) / sizeof(real) };
 
 static bool keeps_pixels(const fgi_axis *axis) {
     return axis->kernel == 1 && axis->stride == 1 && axis->padding == 0;
@@ -128,10 +128,17 @@ static int64_t block_length(int64_t left, int64_t most) {
     return lesser(round_up(divide_up(left, divide_up(left, most)), TILE_ROWS), left);
 }
 
+/* Pixels first up to end, but no more than a block, of an array of this many channels. */
+static region block_of(const void *array, int64_t channels, slice of, int64_t first, int64_t end) {
+    const real *data = array && first < end ? (const real *)array + first * channels + of.first : NULL;
+    return (region){data, data ? block_length(end - first, BLOCK_PIXELS) : 0, of.count, channels};
+}
+
 /* ---- Forward ---- */
 
+/* A task with few pixels takes them as one block, and packs the weight a panel at a time, just before its one use. */
 typedef struct {
-    int64_t depth, pixels, pitch, size;
+    int64_t depth, pixels, pitch, packed_width, size;
     real *weight, *columns;
 } forward_space;
 
@@ -140,8 +147,12 @@ static forward_space lay_out_forward(const conv_job *job, real *workspace) {
     const int64_t inputs = a->window.channels / a->groups;
     carver space = {workspace, 0};
     forward_space s = {.depth = tap_count(&a->window) * inputs, .pitch = columns_pitch(&a->window, inputs)};
-    s.pixels = s.depth > 640 ? BLOCK_PIXELS / 2 : BLOCK_PIXELS;
-    s.weight = carve(&space, packed_size(s.depth, job->plan.width));
+    const int64_t block = s.depth > 640 ? BLOCK_PIXELS / 2 : BLOCK_PIXELS;
+    const int64_t most = round_up(cell_of(&job->plan, 0).end + 1, TILE_ROWS); /* no range is longer */
+    const bool lone = most <= block || most * s.pitch <= LONE_BLOCK;
+    s.pixels = lone ? most : block;
+    s.packed_width = lone ? PANEL : job->plan.width;
+    s.weight = carve(&space, packed_size(s.depth, s.packed_width));
     s.columns = carve(&space, s.pixels * s.pitch);
     s.size = space.used;
     return s;
@@ -154,15 +165,25 @@ static void forward_task(const void *data, fgi_task task) {
     const forward_space s = lay_out_forward(job, part(job->workspace, task.thread));
     const int64_t inputs = a->window.channels / a->groups;
     const columns block = {s.columns, s.pitch, {at.group * inputs, inputs}};
-    const strided weight = {(const real *)a->weight + at.channels.first * s.depth, 1, s.depth};
-    product z = {.n = at.channels.count, .k = s.depth, .a = {block.data, block.pitch, 1}, .c_pitch = a->out_channels};
-    z.b = pack(s.weight, weight, z.k, z.n);
-    z.start = a->bias ? (const real *)a->bias + at.channels.first : NULL;
+    const int64_t end = at.channels.first + at.channels.count;
+    product z = {.k = s.depth, .a = {block.data, block.pitch, 1}, .c_pitch = a->out_channels};
     for (int64_t first = at.begin; first < at.end; first += z.m) {
         z.m = block_length(at.end - first, s.pixels);
-        z.c = (real *)a->z + first * a->out_channels + at.channels.first;
+        if (is_pointwise(&a->window))
+            z.next[0] = block_of(a->x, a->window.channels, block.channels, first + z.m, at.end);
+        z.next[1] = block_of(a->z, a->out_channels, at.channels, first + z.m, at.end);
         gather(job, first, z.m, &block);
-        gemm(&z);
+        for (int64_t c = at.channels.first; c < end; c += z.n) {
+            const real *weight = (const real *)a->weight + c * s.depth;
+            z.n = lesser(s.packed_width, end - c);
+            if (first == at.begin)
+                z.b = pack(s.weight, (strided){weight, 1, s.depth}, z.k, z.n);
+            if (z.n < at.channels.count)
+                z.next[0] = (region){weight + z.n * z.k, lesser(z.n, end - c - z.n), z.k, z.k};
+            z.c = (real *)a->z + first * a->out_channels + c;
+            z.start = a->bias ? (const real *)a->bias + c : NULL;
+            gemm(&z);
+        }
         measure(&job->sums, &at, a->z, first, z.m);
     }
 }
@@ -210,7 +231,7 @@ static panels pack_weight(const conv_job *job, const cell *at, const backward_sp
 }
 
 /* Both products of one block, from one reading of dz. d_columns has all but a, k and start. */
-static void multiply_block(const conv_job *job, const cell *at, const backward_space *s, int64_t first,
+static void multiply_block(const conv_job *job, const cell *at, const backward_space *s, int64_t first, int64_t end,
                            product d_columns, bool is_first) {
     const real *weight = d_columns.b.data;
     product d_weight = {.n = d_columns.n, .k = d_columns.m, .a = {s->dz, 1, s->dz_pitch}};
@@ -225,12 +246,21 @@ static void multiply_block(const conv_job *job, const cell *at, const backward_s
             d_weight.m = outputs.count;
             d_weight.c = s->d_weight + o * s->pitch;
             d_weight.start = is_first ? NULL : d_weight.c;
+            const int64_t next = o + BLOCK_OUTPUTS < s->outputs ? o + BLOCK_OUTPUTS : 0;
+            const slice coming = {at->group * s->outputs + next, lesser(BLOCK_OUTPUTS, s->outputs - next)};
+            const int64_t from = next ? first : first + d_columns.m;
+            d_weight.next[0] = block_of(job->dz.x, job->dz.channels, coming, from, end);
+            d_weight.next[1] = block_of(job->dz.addend, job->dz.channels, coming, from, end);
             gemm(&d_weight);
         }
         if (job->args->dx) {
             d_columns.k = outputs.count;
             d_columns.b.data = weight + o * d_columns.b.row;
             d_columns.start = o ? d_columns.c : NULL;
+            if (o + BLOCK_OUTPUTS >= s->outputs && is_pointwise(&job->args->window)) {
+                d_columns.next[0] = block_of(job->x.x, job->x.channels, at->channels, first + d_columns.m, end);
+                d_columns.next[1] = block_of(job->args->dx, job->x.channels, at->channels, first + d_columns.m, end);
+            }
             gemm(&d_columns);
         }
     }
@@ -270,7 +300,7 @@ static void backward_task(const void *data, fgi_task task) {
         d_columns.c = in_place ? (real *)a->dx + first * a->window.channels + at.channels.first : d_block.data;
         if (a->d_weight)
             gather(job, first, d_columns.m, &block);
-        multiply_block(job, &at, &s, first, d_columns, first == begin);
+        multiply_block(job, &at, &s, first, end, d_columns, first == begin);
         if (in_place)
             through_norm(&job->sums, &at, &job->x, a->dx, first, d_columns.m);
         else if (a->dx)
@@ -293,7 +323,7 @@ void dense_conv(fgi_device *device, const conv_job *given) {
                                              4 / (double)taps, (double)(unit * taps * (outputs + 8)) / 8});
         run_conv(device, &job, lay_out_backward(&job, NULL).size, backward_task);
     } else {
-        job.plan = plan_grid(device, (grid_request){pixels, a->groups, outputs, WIDEST, PANEL, 16, 6,
+        job.plan = plan_grid(device, (grid_request){pixels, a->groups, outputs, WIDEST, PANEL, 12, 32,
                                                     (double)(taps * inputs + 16) / 16});
         run_conv(device, &job, lay_out_forward(&job, NULL).size, forward_task);
     }

@@ -243,7 +243,7 @@ void depthwise_conv(fgi_device *device, const conv_job *given) {
     }
     const double row = (double)job.w.out, halo = (double)job.h.span / 4;
     job.conv.plan = plan_grid(device, (grid_request){window->batch * job.h.out, 1, window->channels, WIDEST, LINE,
-                                                     halo + 16 / row, 64, row * (double)(tap_count(window) + 8) / 8});
+                                                     halo + 16 / row, 256, row * (double)(tap_count(window) + 8) / 8});
     job.pitch = pitch_for(job.conv.plan.width);
     job.row_pitch = extent(&job.w, job.w.out) * job.pitch;
     job.ring_rows = lesser(divide_up(job.h.span, job.h.spacing), job.h.in);

@@ -72,6 +72,7 @@ static void run_dgmm(fgi_device *device, const fgi_dgmm_args *a, bool backward) 
     if (summed && a->rows > plan->ranges * SUMMED_ROWS) { /* short sums lose fewer digits */
         plan->ranges = divide_up(a->rows, SUMMED_ROWS);
         plan->split.items = plan->split.tasks = plan->ranges * plan->slices;
+        plan->split.steps = 1;
     }
     job.other_dd = new_parts(device, summed ? plan->ranges - 1 : 0, summed ? length : 0);
     if (!job.other_dd.data)

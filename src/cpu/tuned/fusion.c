@@ -58,38 +58,59 @@ bool folded_source(fgi_device *device, source *s, const fgi_moments_args *a) {
 
 typedef enum { WHOLE_VECTORS, EXACT, HALVES } output;
 
-/* s comes by value, so that the stores cannot change it and its tests leave the loop. Channel `first` goes to `to`. */
-INLINE void read_strip(source s, run pixels, real *to, int64_t first, int64_t pitch, output kind, strip in) {
-    affine f[STRIP] = {0};
-    UNROLLED (v, in.vectors)
-        if (s.scale)
-            f[v] = affine_at(&s, in.c + v * LANES, in.count);
-    to += in.c - first;
-    for (int64_t p = 0, i = pixels.first * s.channels + in.c; p < pixels.count; p++, i += pixels.step * s.channels) {
-        prefetch_strip(s.x + i, s.lead, in);
-        if (s.addend)
-            prefetch_strip(s.addend + i, s.lead, in);
-        UNROLLED (v, in.vectors) {
-            vec value = load_some(s.x + i + v * LANES, in.count);
-            if (s.addend)
-                value = activate(&s, apply(f[v], value) + load_some(s.addend + i + v * LANES, in.count));
-            else if (s.scale)
-                value = activate(&s, apply(f[v], value));
-            real *at = to + p * pitch + v * LANES;
-            store_some(at, kind == HALVES ? zero_where(value < 0, value) : value,
-                       kind == WHOLE_VECTORS ? LANES : in.count);
-            if (kind == HALVES)
-                store_some(at + s.channels, zero_where(value >= 0, value), in.count);
-        }
+typedef enum { PLAIN, SCALED, ADDED } input;
+
+/* One vector of channels from c on, count of them real, for `pixels` pixels. Element i of the source goes to `to`. */
+INLINE void read_vector(const source *s, int64_t i, int64_t step, int pixels, real *to, int64_t pitch, input from,
+                        output kind, int64_t c, int64_t count) {
+    const affine f = from == PLAIN ? (affine){0} : affine_at(s, c, count);
+    UNROLLED (p, pixels) {
+        vec value = load_some(s->x + i + p * step, count);
+        if (from == ADDED)
+            value = activate(s, apply(f, value) + load_some(s->addend + i + p * step, count));
+        else if (from == SCALED)
+            value = activate(s, apply(f, value));
+        store_some(to + p * pitch, kind == HALVES ? zero_where(value < 0, value) : value,
+                   kind == WHOLE_VECTORS ? LANES : count);
+        if (kind == HALVES)
+            store_some(to + p * pitch + s->channels, zero_where(value >= 0, value), count);
     }
 }
 
-INLINE void read_rows(const source *s, run pixels, slice channels, real *to, int64_t pitch, output kind) {
-    const int64_t at_once = channels.count <= STRIP * LANES ? pixels.count : READ_PIXELS;
-    for (int64_t p = 0; p < pixels.count; p += at_once) {
-        const run some = {pixels.first + p * pixels.step, lesser(at_once, pixels.count - p), pixels.step};
-        FOR_STRIPS(channels, read_strip, *s, some, to + p * pitch, channels.first, pitch, kind)
+INLINE void read_across(const source *s, int64_t i, int64_t step, int pixels, slice channels, real *to, int64_t pitch,
+                        input from, output kind) {
+    int64_t c = 0;
+    for (; c + LINE <= channels.count; c += LINE) {
+        UNROLLED (p, pixels) {
+            prefetch(s->x + i + c + p * step, s->lead);
+            if (from == ADDED)
+                prefetch(s->addend + i + c + p * step, s->lead);
+        }
+        UNROLLED (v, LINE / LANES)
+            read_vector(s, i + c + v * LANES, step, pixels, to + c + v * LANES, pitch, from, kind,
+                        channels.first + c + v * LANES, LANES);
     }
+    for (; c < channels.count; c += LANES)
+        read_vector(s, i + c, step, pixels, to + c, pitch, from, kind, channels.first + c, channels.count - c);
+}
+
+/* s comes by value, so that the stores cannot change it. */
+INLINE void read_from(source s, run pixels, slice channels, real *to, int64_t pitch, input from, output kind) {
+    const int64_t step = pixels.step * s.channels;
+    int64_t p = 0, i = pixels.first * s.channels + channels.first;
+    for (; p + READ_PIXELS <= pixels.count; p += READ_PIXELS, i += READ_PIXELS * step)
+        read_across(&s, i, step, READ_PIXELS, channels, to + p * pitch, pitch, from, kind);
+    for (; p < pixels.count; p++, i += step)
+        read_across(&s, i, step, 1, channels, to + p * pitch, pitch, from, kind);
+}
+
+INLINE void read_rows(const source *s, run pixels, slice channels, real *to, int64_t pitch, output kind) {
+    if (s->addend)
+        read_from(*s, pixels, channels, to, pitch, ADDED, kind);
+    else if (s->scale)
+        read_from(*s, pixels, channels, to, pitch, SCALED, kind);
+    else
+        read_from(*s, pixels, channels, to, pitch, PLAIN, kind);
 }
 
 void read_pixels(const source *s, run pixels, slice channels, real *to, int64_t pitch) {

@@ -1,5 +1,7 @@
 #include "gemm.h"
 
+enum { NEAR = (128 << 10) / sizeof(real), PACKED_ROWS = 8 }; /* a b this small stays in the second-level cache */
+
 /* The micro-kernel: up to rows x vectors of c, of which m x n are left. An odd last row is computed twice. */
 INLINE void multiply_tile(const product *p, const real *a, const real *b, real *c, const real *start, int64_t m,
                           int64_t n, int rows, int vectors) {
@@ -62,43 +64,93 @@ INLINE void run_tile(const product *p, int64_t i, int64_t panel) {
         tiles[(lesser(m, TILE_ROWS) - 1) / 2 * TILE_VECTORS + (lesser(n, PANEL) - 1) / LANES](p, a, b, c, start, m, n);
 }
 
+/* Goes through the lines of a region in equal shares. */
+typedef struct {
+    region rest;
+    int64_t column, share;
+} fetcher;
+
+static fetcher fetcher_of(region all, int64_t shares) {
+    if (!all.data || all.rows == 0)
+        return (fetcher){0};
+    if (all.length == all.pitch)
+        all = (region){all.data, 1, all.rows * all.length, 0};
+    return (fetcher){all, 0, divide_up(all.rows * divide_up(all.length, LINE), shares)};
+}
+
+INLINE void fetch_share(fetcher *f) {
+    for (int64_t left = f->share; left > 0 && f->rest.rows > 0;) {
+        const int64_t lines = lesser(left, (f->rest.length - f->column + LINE - 1) / LINE);
+        for (int64_t line = 0; line < lines; line++)
+            prefetch_far(f->rest.data + f->column + line * LINE);
+        left -= lines;
+        f->column += lines * LINE;
+        if (f->column >= f->rest.length)
+            *f =
+                (fetcher){{f->rest.data + f->rest.pitch, f->rest.rows - 1, f->rest.length, f->rest.pitch}, 0, f->share};
+    }
+}
+
 void gemm(const product *whole) {
     const int64_t depth = whole->k <= DEPTH ? whole->k : divide_up(whole->k, divide_up(whole->k, DEPTH));
     const int64_t across = divide_up(whole->n, PANEL);
+    const int64_t down = divide_up(whole->m, TILE_ROWS), tiles = down * across * divide_up(whole->k, depth);
+    const bool b_is_far = whole->k * whole->n > NEAR && whole->b.row == PANEL;
+    fetcher next[] = {fetcher_of(whole->next[0], tiles), fetcher_of(whole->next[1], tiles), {{0}, 0, 0}};
     product p = *whole;
     for (int64_t k = 0; k < whole->k; k += depth) {
         p.k = lesser(depth, whole->k - k);
         p.a.data = whole->a.data + k * p.a.column;
         p.b.data = whole->b.data + k * p.b.row;
-        for (int64_t panel = 0; panel < across; panel++) /* it stays in cache while a streams past */
-            for (int64_t i = 0; i < p.m; i += TILE_ROWS)
+        for (int64_t panel = 0; panel < across; panel++) { /* it stays in cache while a streams past */
+            const real *following = panel + 1 < across     ? p.b.data + (panel + 1) * p.b.panel
+                                    : k + depth < whole->k ? p.b.data + depth * PANEL
+                                                           : whole->b.data;
+            if (b_is_far)
+                next[2] = fetcher_of((region){following, 1, p.k * PANEL, 0}, down);
+            for (int64_t i = 0; i < p.m; i += TILE_ROWS) {
+                UNROLLED (j, 3)
+                    fetch_share(&next[j]);
                 run_tile(&p, i, panel);
+            }
+        }
         p.start = p.c;
         p.start_pitch = p.c_pitch;
     }
 }
 
-/* Up to LANES columns, each of which is contiguous in from. */
+/* Up to LANES rows of up to LANES columns, each of which is contiguous in from. */
+INLINE void pack_square(real *to, int64_t pitch, const real *from, int64_t step, int64_t rows, int64_t columns) {
+    vec block[LANES];
+    UNROLLED (j, LANES)
+        block[j] = j < columns ? load_some(from + j * step, rows) : splat(0);
+    transpose(block);
+    UNROLLED (j, LANES)
+        if (j < rows)
+            store(to + j * pitch, block[j]);
+}
+
 static void pack_columns(real *to, int64_t pitch, strided from, int64_t k, int64_t columns) {
     for (int64_t i = 0; i < k; i += LANES) {
         UNROLLED (line, (LANES * LANES + LINE - 1) / LINE) /* the next columns, in the order of memory */
             prefetch(from.data, LANES * (from.column + i) + line * LINE);
-        vec block[LANES];
-        UNROLLED (j, LANES)
-            block[j] = j < columns ? load_some(from.data + j * from.column + i, k - i) : splat(0);
-        transpose(block);
-        UNROLLED (j, LANES)
-            if (i + j < k)
-                store(to + (i + j) * pitch, block[j]);
+        if (k - i >= LANES && columns >= LANES)
+            pack_square(to + i * pitch, pitch, from.data + i, from.column, LANES, LANES);
+        else
+            pack_square(to + i * pitch, pitch, from.data + i, from.column, k - i, columns);
     }
 }
 
 panels pack(real *to, strided from, int64_t k, int64_t n) {
     const panels b = packed(to, k, n);
     if (from.column == 1)
-        for (int64_t i = 0; i < k; i++)
+        for (int64_t top = 0; top < k; top += PACKED_ROWS) /* the panels' rows share cache sets */
             for (int64_t j = 0; j < n; j += LANES)
-                store(to + j / PANEL * b.panel + i * b.row + j % PANEL, load_some(from.data + i * from.row + j, n - j));
+                for (int64_t i = top; i < lesser(top + PACKED_ROWS, k); i++) {
+                    prefetch(from.data + i * from.row + j, PACKED_ROWS * from.row);
+                    store(to + j / PANEL * b.panel + i * b.row + j % PANEL,
+                          load_some(from.data + i * from.row + j, n - j));
+                }
     else
         for (int64_t j = 0; j < n; j += LANES)
             pack_columns(to + j / PANEL * b.panel + j % PANEL, b.row,

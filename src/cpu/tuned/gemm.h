@@ -24,7 +24,15 @@ typedef struct {
     int64_t row, panel;
 } panels;
 
-/* c [m, n] = start + a [m, k] * b [k, n]. start is NULL, one row (start_pitch 0), or c itself. */
+/* Rows of `length` elements. There are none if data is NULL. */
+typedef struct {
+    const real *data;
+    int64_t rows, length, pitch;
+} region;
+
+/* c [m, n] = start + a [m, k] * b [k, n]. start is NULL, one row (start_pitch 0), or c itself.
+ * next is memory that the caller needs afterwards. A few of its lines are asked for before each tile, so that
+ * waiting for memory overlaps with arithmetic. */
 typedef struct {
     int64_t m, n, k;
     strided a;
@@ -33,6 +41,7 @@ typedef struct {
     int64_t c_pitch;
     const real *start;
     int64_t start_pitch;
+    region next[2];
 } product;
 
 static inline panels as_panels(const real *data, int64_t pitch) {

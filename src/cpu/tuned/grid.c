@@ -19,7 +19,8 @@ grid plan_grid(const fgi_device *device, grid_request r) {
             const int64_t ranges = lesser(greater(waves * threads / (slices * r.groups), 1), r.units);
             const int64_t tasks = ranges * slices * r.groups;
             /* Threads never run at one speed, so part of a task's time is spent waiting for the last. */
-            const double turns = (double)divide_up(tasks, threads) + (threads > 1 ? 0.25 : 0);
+            const int64_t steps = fgi_steps_for(r.units, ranges, threads);
+            const double turns = (double)divide_up(tasks, threads) + (threads > 1 ? 0.15 / (double)steps : 0);
             const double time =
                 turns * ((double)divide_up(r.units, ranges) + r.unit_overhead) * ((double)width + r.channel_overhead);
             if (time < best_time) {
@@ -30,7 +31,7 @@ grid plan_grid(const fgi_device *device, grid_request r) {
                               ranges,
                               slices,
                               width,
-                              {tasks, tasks, tasks > 1 ? threads : 1, whole.crowding}};
+                              {tasks, tasks, tasks > 1 ? threads : 1, steps, whole.crowding}};
             }
         }
     }
@@ -41,8 +42,8 @@ cell cell_of(const grid *plan, int64_t task) {
     const int64_t first = task % plan->slices * plan->width, group = task / plan->slices % plan->groups;
     const int64_t range = task / plan->slices / plan->groups;
     return (cell){range,
-                  range * plan->units / plan->ranges,
-                  (range + 1) * plan->units / plan->ranges,
+                  fgi_range_begin(plan->units, plan->ranges, plan->split.steps, range),
+                  fgi_range_begin(plan->units, plan->ranges, plan->split.steps, range + 1),
                   group,
                   {group * plan->channels + first, lesser(plan->width, plan->channels - first)}};
 }

@@ -27,6 +27,10 @@ static strided compacted(real *to, strided from, int64_t m, int64_t k) {
     return (strided){to, by_rows ? pitch : 1, by_rows ? 1 : pitch};
 }
 
+static region region_of(strided block, int64_t m, int64_t n) {
+    return block.column == 1 ? (region){block.data, m, n, block.row} : (region){block.data, n, m, block.column};
+}
+
 static void matmul_task(const void *job, fgi_task task) {
     const matmul_job *j = job;
     const fgi_matmul_args *a = j->args;
@@ -43,6 +47,11 @@ static void matmul_task(const void *job, fgi_task task) {
                 p.a = compacted(part(j->copied_a, task.thread), p.a, p.m, p.k);
             p.c = (real *)a->c + (at.group * a->m + i) * a->n + column;
             p.start = k ? p.c : NULL;
+            const bool last = i + p.m == at.end;
+            const int64_t next_i = last ? at.begin : i + p.m, next_k = last ? k + p.k : k;
+            p.next[0] = next_k == a->k ? (region){0}
+                                       : region_of(block_at(&a->a, at.group, next_i, next_k),
+                                                   lesser(BLOCK_ROWS, at.end - next_i), lesser(depth, a->k - next_k));
             gemm(&p);
         }
     }

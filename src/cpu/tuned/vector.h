@@ -127,6 +127,11 @@ INLINE void prefetch(const real *from, int64_t distance) {
     __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)distance * sizeof(real))); // NOLINT(*-int-to-ptr)
 }
 
+/* The same for a line that is needed later, and should wait in the second-level cache. */
+INLINE void prefetch_far(const real *line) {
+    __builtin_prefetch(line, 0, 2);
+}
+
 /* a * b + c */
 INLINE vec madd(vec a, vec b, vec c) {
 #if defined(X86)
@@ -188,19 +193,23 @@ INLINE void store_bytes(uint8_t *to, mask lanes, int64_t count) {
 #else
 #define SHUFFLE(a, b, lane, d) __builtin_shuffle(a, b, (mask){JOIN(LANES_, LANES)(lane, (d) % LANES, 0)})
 #endif
-#define PARTNER(i, d) ((i) ^ (d))                       /* exchanges the lanes that are d apart */
-#define ALTERNATE(i, d) ((i) & (d) ? (i) + LANES : (i)) /* d lanes of a, then d of b, and so on */
+#define PARTNER(i, d) ((i) ^ (d))                          /* exchanges the lanes that are d apart */
+#define ALTERNATE(i, d) ((i) & (d) ? (i) + LANES : (i))    /* d lanes of a, then d of b, and so on */
+#define FIRSTS(i, d) ((i) & (d) ? (i) - (d) + LANES : (i)) /* the same, of the first d of each 2d */
+#define SECONDS(i, d) ((i) & (d) ? (i) + LANES : (i) + (d))
 #define EACH_DISTANCE(ROUND) ROUND(8) ROUND(4) ROUND(2) ROUND(1)
 
-/* Each round exchanges the two d x d blocks that lie off the diagonal of each larger square. */
+/* Each round exchanges the two d x d blocks that lie off the diagonal of each larger square. AVX2 has one
+ * instruction for a shuffle of two vectors only from d = 2 on. */
 INLINE void transpose(vec rows[LANES]) {
 #define TRANSPOSE_ROUND(d)                                                                                             \
     UNROLLED (i, LANES)                                                                                                \
         if ((d) < LANES && !(i & (d))) {                                                                               \
             const vec upper = rows[i], lower = rows[(i + (d)) % LANES], both = SHUFFLE(lower, upper, ALTERNATE, d);    \
             const vec moved = SHUFFLE(both, both, PARTNER, d);                                                         \
-            rows[i] = SHUFFLE(upper, moved, ALTERNATE, d);                                                             \
-            rows[(i + (d)) % LANES] = SHUFFLE(moved, lower, ALTERNATE, d);                                             \
+            rows[i] = (d) > 1 ? SHUFFLE(upper, lower, FIRSTS, d) : SHUFFLE(upper, moved, ALTERNATE, d);                \
+            rows[(i + (d)) % LANES] =                                                                                  \
+                (d) > 1 ? SHUFFLE(upper, lower, SECONDS, d) : SHUFFLE(moved, lower, ALTERNATE, d);                     \
         }
     EACH_DISTANCE(TRANSPOSE_ROUND)
 }

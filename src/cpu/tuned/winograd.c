@@ -185,28 +185,19 @@ static void winograd_task(const void *data, fgi_task task) {
         const band tiles = spread_band(job, piece, at.end, &s);
         if (wants_d_weight) {
             evaluate_x(job, at.channels, tiles, &s);
-            at_each_point((product){job->depth,
-                                    n,
-                                    tiles.count,
-                                    {s.spread.data, 1, s.spread.pitch},
-                                    as_panels(s.result.data, pitch),
-                                    s.d_weight.data,
-                                    pitch,
-                                    piece == at.begin ? NULL : s.d_weight.data,
-                                    pitch},
-                          &s.spread, &s.result, &s.d_weight);
+            product p = {job->depth, n, tiles.count, .a = {s.spread.data, 1, s.spread.pitch}};
+            p.b = as_panels(s.result.data, pitch);
+            p.c = s.d_weight.data;
+            p.c_pitch = p.start_pitch = pitch;
+            p.start = piece == at.begin ? NULL : p.c;
+            at_each_point(p, &s.spread, &s.result, &s.d_weight);
         }
         if (wants_result) {
-            at_each_point((product){tiles.count,
-                                    n,
-                                    job->depth,
-                                    {s.spread.data, s.spread.pitch, 1},
-                                    packed(s.weight.data, job->depth, n),
-                                    s.result.data,
-                                    pitch,
-                                    NULL,
-                                    0},
-                          &s.spread, &s.weight, &s.result);
+            product p = {tiles.count, n, job->depth, .a = {s.spread.data, s.spread.pitch, 1}};
+            p.b = packed(s.weight.data, job->depth, n);
+            p.c = s.result.data;
+            p.c_pitch = pitch;
+            at_each_point(p, &s.spread, &s.weight, &s.result);
             collect_result(job, &at, tiles, &s);
         }
         piece += tiles.pieces;
