@@ -21,8 +21,9 @@ static const char usage[] =
 
 int main(int argc, char **argv) {
     static const struct option options[] = {
-        {"on", 1, NULL, 'o'},   {"types", 1, NULL, 't'},   {"sets", 1, NULL, 's'},    {"extras", 1, NULL, 'e'},
-        {"jobs", 1, NULL, 'j'}, {"threads", 1, NULL, 'n'}, {"verbose", 0, NULL, 'v'}, {0}};
+        {"on", 1, NULL, 'o'},      {"types", 1, NULL, 't'}, {"sets", 1, NULL, 's'},
+        {"extras", 1, NULL, 'e'},  {"jobs", 1, NULL, 'j'},  {"threads", 1, NULL, 'n'},
+        {"verbose", 0, NULL, 'v'}, {"help", 0, NULL, 'h'},  {0}};
     comparison what = {"cpu", "f64,f32,bf16,f16", "small,random,layers,medium", .threads = 1};
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         switch (option) {
@@ -33,6 +34,7 @@ int main(int argc, char **argv) {
         case 'j': what.jobs = (int)strtol(optarg, NULL, 10); break;
         case 'n': what.threads = (int)strtol(optarg, NULL, 10); break;
         case 'v': what.verbose = true; break;
+        case 'h': fputs(usage, stdout); return 0;
         default: fputs(usage, stderr); return 2;
         }
     }
