@@ -75,6 +75,9 @@ const fg_model_info *cli_model_named(const cli_call *call, const char *name);
 /* ---- Ranks ---- */
 
 int cli_launched_rank(void); /* from mpirun or the like; -1 in a process that was not started as a rank */
+/* Call this before saying what is wrong with the command line. Rank 0 goes first, and its exit ends the job; so another
+ * rank comes back only if its own line is the one at fault. */
+void cli_let_rank_0_speak_first(void);
 fg_context *cli_open_rank(const fg_context_options *options);
 bool cli_can_be_rank(char *detail, size_t size); /* loads the library; only on failure is detail set, to the reason */
 

@@ -152,6 +152,7 @@ int cli_eval(cli_call *call) {
     in.common.collective = true;
     cli_open_inputs(call, &in);
     fg_module *net = fg_model_load(in.weights, in.model, 0);
+    fg_replicate(net); /* another machine may have another file of that name */
     const char *const *names = cli_loaded_class_names(&in);
     fg_dataset *data = open_held_out(&in, val_split, names);
     cli_preprocess_as_weights(&in, data);

@@ -2,6 +2,7 @@
 #include "cli.h"
 #include <errno.h>
 #include <string.h>
+#include <unistd.h>
 
 static const cli_command commands[] = {
     {"train", NULL, "Train a model, from scratch or from pretrained weights", cli_train},
@@ -22,11 +23,13 @@ static void print_usage(FILE *out) {
 
 static int run(int argc, char **argv) {
     if (argc < 2) {
+        cli_let_rank_0_speak_first();
         print_usage(stderr);
         return CLI_WRONG_USAGE;
     }
     if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
-        print_usage(stdout);
+        if (cli_launched_rank() <= 0)
+            print_usage(stdout);
         return CLI_OK;
     }
     if (strcmp(argv[1], "--version") == 0) {
@@ -36,11 +39,15 @@ static int run(int argc, char **argv) {
     for (const cli_command *command = commands; command->name; command++)
         if (strcmp(argv[1], command->name) == 0)
             return command->run(&(cli_call){command, argc - 2, argv + 2});
+    cli_let_rank_0_speak_first();
     cli_say("fusegrad: there is no command '%s'; 'fusegrad --help' lists them", argv[1]);
     return CLI_WRONG_USAGE;
 }
 
 int main(int argc, char **argv) {
+    static char line[BUFSIZ];
+    if (cli_launched_rank() >= 0 && !isatty(STDERR_FILENO)) /* or mpirun's own text lands in the middle of a message */
+        setvbuf(stderr, line, _IOLBF, sizeof line);
     signal(SIGXFSZ, SIG_IGN); /* a limit on file size is then an error like a full disk */
     const int status = run(argc, argv);
     if (fflush(stdout) == 0 && !ferror(stdout))

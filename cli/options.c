@@ -14,6 +14,7 @@ void cli_wrong_usage(const cli_call *call, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
+    cli_let_rank_0_speak_first();
     cli_say("fusegrad %s: %s", call->command->name, message);
     cli_say("'fusegrad %s --help' lists the options.", call->command->name);
     exit(CLI_WRONG_USAGE);
@@ -108,7 +109,8 @@ void cli_parse(cli_call *call, const cli_option options[]) {
         } else if (strcmp(word, "--") == 0) {
             only_operands = true;
         } else if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
-            print_help(call->command, options);
+            if (cli_launched_rank() <= 0)
+                print_help(call->command, options);
             exit(CLI_OK);
         } else {
             const cli_option *option = find_option(call, options, word);

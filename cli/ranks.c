@@ -21,6 +21,11 @@ int cli_launched_rank(void) {
     return rank;
 }
 
+void cli_let_rank_0_speak_first(void) {
+    if (cli_launched_rank() > 0)
+        sleep(5);
+}
+
 /* The library lies beside the libfusegrad that is running, which holds the text of the version. */
 static __typeof__(fg_dist_open) *find_opener(char *reason, size_t size) {
     Dl_info core;

@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import signal
+import socket
 import struct
 import subprocess
 import sys
@@ -167,6 +168,32 @@ class Ranks(unittest.TestCase):
         self.succeeds(1, *(f"{TRAIN} --data data --epochs 1 --save {n}.safetensors --log {n}.csv" for n in (0, 1)))
         names = sorted(path.name for path in self.folder.glob("[01].*"))
         self.assertEqual(names, ["0.best.safetensors", "0.csv", "0.safetensors", "0.state"])
+
+    def test_eval_measures_the_weights_of_rank_0(self) -> None:
+        self.needs("jansson")
+        for seed in 0, 1:
+            self.succeeds(0, f"{TRAIN} --data data --epochs 1 --seed {seed} --save {seed}.safetensors")
+        evaluate = f"fusegrad eval --device {ARGS.device} --data data --precision f64 --json --load"
+        alone = self.succeeds(0, f"{evaluate} 0.safetensors")
+        two = self.succeeds(1, f"{evaluate} 0.safetensors", f"{evaluate} 1.safetensors")
+        self.assertEqual(json.loads(two.stdout)["test_loss"], json.loads(alone.stdout)["test_loss"])
+
+    def test_help_and_wrong_usage_are_printed_once(self) -> None:
+        done = self.succeeds(2, "fusegrad train --help", "fusegrad --help")
+        self.assertEqual(done.stdout.count("Usage: "), 1)
+        for words, ranks, lines in (
+            ("there is no option --bad", 3, ["fusegrad train --bad"]),
+            ("there is no command", 2, ["fusegrad bad"]),
+            ("there is no option --bad", 1, [f"{TRAIN} --data data --no-save", "fusegrad train --bad"]),
+        ):
+            errors = self.finish(self.start(launch(ranks, *lines)), False, DEADLINE).stderr
+            self.assertEqual(errors.count(words), 1, errors)
+
+    def test_a_rank_writes_whole_lines(self) -> None:
+        reader, writer = socket.socketpair(type=socket.SOCK_SEQPACKET)  # which keeps each write apart
+        with reader, writer:
+            subprocess.run([BUILD / "fusegrad", "bad"], env=ENVIRONMENT | {"PMI_RANK": "0"}, stderr=writer, check=False)
+            self.assertRegex(reader.recv(4096), b"^fusegrad: there is no command.*\n$")
 
     def test_unbound_ranks_divide_the_cores(self) -> None:
         alone = json.loads(self.succeeds(0, "fusegrad info --json", OMP_NUM_THREADS="").stdout)["threads"]
