@@ -3,7 +3,8 @@
  * of 1, so a program that uses these calls also runs alone.
  *
  * A collective call is one that all ranks make, in the same order. If a rank has an error at such a call, or at
- * fg_close, all the others get that error too, and no collective call works again. */
+ * fg_close, all the others get that error too, and no collective call works again. Hooks and backward rules must make
+ * none during fg_backward_over_ranks. */
 #ifndef FUSEGRAD_RANKS_H
 #define FUSEGRAD_RANKS_H
 
@@ -17,13 +18,14 @@ int fg_rank_count(const fg_context *fg);
 /* Collective. Gives every rank the parameters, buffers and seed of rank 0, and other random numbers than its. */
 fg_status fg_replicate(fg_module *net);
 
-/* Collective, in a replayed step too. `loss` is the mean over this rank's `count` examples, and may be anything if
- * count is 0. This is fg_backward of the mean over the examples of all ranks, which it returns, off the tape.
- * Each parameter of net that is not frozen gets the same gradient on every rank: zeros if no rank used it.
- * Any other leaf gets only this rank's term of that sum. */
+/* Collective, in a replayed step too. `loss` is the mean over this rank's `count` examples, and may be any one number
+ * if count is 0. This is fg_backward of the mean over the examples of all ranks, which it returns, off the tape. Each
+ * parameter of net that is not frozen gets the same gradient on every rank, added to the one that it has: zeros if no
+ * rank used it, though none without a transport. Any other leaf gets only this rank's term of that sum. */
 fg_tensor fg_backward_over_ranks(fg_module *net, fg_tensor loss, int64_t count);
 
-/* Collective, in a replayed step too. The sum of every rank's x, which is not FG_U8. It is off the tape. */
+/* Collective, in a replayed step too. The sum of every rank's x, off the tape.
+ * All have the same shape and type, which is not FG_U8. */
 fg_tensor fg_sum_over_ranks(fg_tensor x);
 
 /* While this is on, batch norm layers that are training measure the batches of all ranks as one, so forward and

@@ -56,6 +56,11 @@ typedef struct {
     fgi_sum *sums; /* since the last finish: the first `done` have ended, and the first `started` are with MPI */
     int done, started, count, capacity;
     int64_t sums_begun; /* ever */
+    struct {
+        int64_t own[2], most[2]; /* a code of the count and type, and its negative: so `most` gives the range */
+        bool begun;
+        MPI_Request request;
+    } check; /* that all ranks have the same sum to start next */
 
     fgi_last_word own, incoming, cause, first_close;
     bool has_spoken, heard_rank_0;

@@ -1,6 +1,7 @@
 /* Sums over MPI. They start in the order in which they were begun, each once its values are on the host, and they move
  * on only inside MPI's calls: backward polls after each parameter. */
 #include "job.h"
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -42,19 +43,43 @@ static void queue(fgi_job *job, void *values, int count, fg_dtype dtype, bool on
     job->count += fg_error(job->fg) == FG_OK;
 }
 
+static bool has_ended(fgi_job *job, MPI_Request *request) {
+    int ended = 0;
+    return fgi_mpi_check(job, MPI_Test(request, &ended, MPI_STATUS_IGNORE), "waiting for a sum") && ended;
+}
+
+/* Given sums of different sizes, MPI may hang or write past a buffer. False while the answer is not in. */
+static bool all_agree_on(fgi_job *job, const fgi_sum *sum) {
+    enum { TYPES = 256 };
+    if (!job->check.begun) {
+        job->check.own[0] = (int64_t)sum->count * TYPES + sum->dtype;
+        job->check.own[1] = -job->check.own[0];
+        job->check.begun = fgi_mpi_check(
+            job,
+            MPI_Iallreduce(job->check.own, job->check.most, 2, MPI_INT64_T, MPI_MAX, job->comm, &job->check.request),
+            "starting a sum");
+    }
+    if (!job->check.begun || !has_ended(job, &job->check.request))
+        return false;
+    const int64_t most = job->check.most[0], least = -job->check.most[1];
+    if (least != most)
+        fg_fail(job->fg, FG_INVALID,
+                "the ranks are not in the same collective call: one sums %" PRId64 " of %s, and another %" PRId64
+                " of %s",
+                least / TYPES, fg_dtype_name((fg_dtype)(least % TYPES)), most / TYPES,
+                fg_dtype_name((fg_dtype)(most % TYPES)));
+    return least == most;
+}
+
 static bool start(fgi_job *job, fgi_sum *sum) {
     MPI_Datatype type = sum->dtype == FG_F32 ? MPI_FLOAT : sum->dtype == FG_F64 ? MPI_DOUBLE : MPI_INT64_T;
     const void *copy = sum->on_gpu ? sum->pinned.memory : sum->plain.memory;
-    if (WITH_CUDA && sum->on_gpu && !fgi_gpu_has_downloaded(job, sum))
+    if (!all_agree_on(job, sum) || (WITH_CUDA && sum->on_gpu && !fgi_gpu_has_downloaded(job, sum)))
         return false;
+    job->check.begun = false;
     return fgi_mpi_check(job,
                          MPI_Iallreduce(copy, fgi_sum_result(sum), sum->count, type, MPI_SUM, job->comm, &sum->request),
                          "starting a sum");
-}
-
-static bool has_ended(fgi_job *job, fgi_sum *sum) {
-    int ended = 0;
-    return fgi_mpi_check(job, MPI_Test(&sum->request, &ended, MPI_STATUS_IGNORE), "waiting for a sum") && ended;
 }
 
 void fgi_poll(void *user) {
@@ -65,7 +90,7 @@ void fgi_poll(void *user) {
         return;
     while (job->started < job->count && start(job, &job->sums[job->started]))
         job->started++;
-    while (job->done < job->started && has_ended(job, &job->sums[job->done]))
+    while (job->done < job->started && has_ended(job, &job->sums[job->done].request))
         job->done++;
 }
 

@@ -43,11 +43,12 @@ typedef struct {
     fg_gradient_hook hook; /* these three are the parameter's own, set aside */
     void *hook_user;
     fgi_tensor *grad;
+    bool filled;
 } slot;
 
 struct reduction {
     fg_context *fg;
-    bool adds_zeros;
+    bool adds_zeros, overlaps;
     slot *slots;
     bucket *buckets;
     size_t slot_count, bucket_count, begun;
@@ -69,7 +70,7 @@ static void take_parameters(reduction *r, const fgi_member **members, size_t cou
             continue;
         fgi_output *output = &x->node->outputs[0];
         slot *s = &r->slots[r->slot_count++];
-        *s = (slot){r, x, NULL, 0, output->hook, output->hook_user, output->grad};
+        *s = (slot){r, x, NULL, 0, output->hook, output->hook_user, output->grad, false};
         output->hook = on_gradient;
         output->hook_user = s;
         output->grad = NULL;
@@ -128,7 +129,12 @@ static void begin_sums(reduction *r, bool all) {
 }
 
 static fg_tensor on_gradient(fg_tensor gradient, void *user) {
-    const slot *s = user;
+    slot *s = user;
+    if (s->filled) /* its bucket may be on its way */
+        return fg_fail(s->whole->fg, FG_UNSUPPORTED,
+                       "fg_backward_over_ranks: a pass inside backward gave a parameter %s a second gradient",
+                       FGI_SHAPE_TEXT(s->parameter->shape));
+    s->filled = true;
     const fg_tensor replaced = s->hook ? s->hook(gradient, s->hook_user) : FG_NONE;
     const fgi_tensor *x = fgi_peek(fgi_given(replaced) ? replaced : gradient);
     if (!x || !fgi_same_shape(&x->shape, &s->parameter->shape))
@@ -136,7 +142,8 @@ static fg_tensor on_gradient(fg_tensor gradient, void *user) {
     if (!s->whole->adds_zeros)
         fgi_copy(fgi_peek(view_of(s)), x);
     s->bucket->missing--;
-    begin_sums(s->whole, false);
+    if (s->whole->overlaps)
+        begin_sums(s->whole, false);
     fgi_poll_ranks(s->whole->fg);
     return replaced;
 }
@@ -175,6 +182,8 @@ static void backward_in_buckets(fg_module *net, fg_tensor mean, bool adds_zeros)
     const fgi_member **members = (const fgi_member **)(r.buckets + count);
     take_parameters(&r, members, fgi_list_members(net, members));
     plan_buckets(&r);
+    /* When a bucket fills depends on which parameters this rank has used, so it has no fixed place among other sums. */
+    r.overlaps = !fgi_follows_pooled_moments(mean);
 
     fg_backward(mean);
     begin_sums(&r, true); /* those that wait for a parameter which the loss does not depend on */
@@ -199,10 +208,13 @@ fg_tensor fg_backward_over_ranks(fg_module *net, fg_tensor loss, int64_t count) 
     if (fgi_float_argument(fg, call, "the loss", loss) && fg_numel(loss) != 1)
         fg_fail(fg, FG_INVALID, "%s: the loss %s is not one element", call, FGI_TEXT_OF(loss));
     const fg_scope scope = fg_scope_begin(fg);
-    if (net && fg->status == FG_OK && fg->ranks)
+    if (net && fg->status == FG_OK && fg->ranks) {
+        if (count == 0 && !fg_requires_grad(loss))
+            loss = fg_require_grad(fg_full(fg, fg_dtype_of(loss), fg_shape_of(loss), 0));
         backward_in_buckets(net, loss = fg_apply(&mean_op, 1, &loss, &count), count == 0);
-    else
+    } else {
         fg_backward(loss);
+    }
     fgi_poll_ranks(fg);
     return fg_scope_return(scope, fg_detach(loss));
 }

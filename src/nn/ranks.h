@@ -42,5 +42,7 @@ void fgi_scatter_random(fg_context *fg, uint64_t seed, uint64_t occasion);
 
 /* From this rank's moments to those of all ranks, towards which it moves the running statistics. */
 fg_measured fgi_pool_moments(fg_measured own, const fg_running_options *running);
+/* True if the tape has such an op before x, so that backward from x may make sums of its own. */
+bool fgi_follows_pooled_moments(fg_tensor x);
 
 #endif

@@ -58,3 +58,11 @@ fg_measured fgi_pool_moments(fg_measured own, const fg_running_options *running)
     fg_apply_many(&op, FGI_TENSORS(own.mean, own.variance), out, &attrs);
     return (fg_measured){own.z, out[MEAN], out[VARIANCE]};
 }
+
+bool fgi_follows_pooled_moments(fg_tensor x) {
+    const fgi_tensor *own = fgi_peek(x);
+    for (const fg_node *node = own ? own->node : NULL; node; node = node->earlier)
+        if (node->op.backward == pool_backward)
+            return true;
+    return false;
+}

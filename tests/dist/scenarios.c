@@ -238,6 +238,87 @@ static void replicas_start_alike_and_draw_apart(void) {
     EXPECT(fg_close(fg) == FG_OK);
 }
 
+static void ranks_draw_apart_while_they_train(void) {
+    fg_context *fg = open_rank(FG_SINGLE, 0);
+    fg_train(network(fg, false), images(fg, 12, NULL), NULL, FG_TRAIN(.batch = 6, .epochs = 1));
+    EXPECT(is_that_of_rank_0((values){.at = {fg_item(fg_randn(fg, FG_F32, FG_SCALAR))}}) == (rank == 0));
+    EXPECT(fg_close(fg) == FG_OK);
+}
+
+static volatile sig_atomic_t stop;
+
+static void stop_in_epoch_2(const fg_progress *progress, void *user) {
+    (void)user;
+    stop = progress->epoch == 2 && progress->step > 0;
+}
+
+static void expect_resuming(const fg_progress *progress, void *user) {
+    (void)user;
+    EXPECT(progress->epoch > 1);
+}
+
+static values train_saving(fg_context *fg, const char *save, bool resume) {
+    fg_module *net = network(fg, true);
+    fg_set_sync_batch_norm(fg, true);
+    stop = 0;
+    fg_train(net, images(fg, 16, NULL), NULL,
+             FG_TRAIN(.batch = 5, .epochs = 3, .augment = FG_FLIP_SHIFT, .save = save, .resume = resume, .stop = &stop,
+                      .on_progress = resume ? expect_resuming
+                                     : save ? stop_in_epoch_2
+                                            : NULL));
+    const values parameters = values_of(net, FG_PARAMETER);
+    EXPECT(fg_close(fg) == FG_OK);
+    return parameters;
+}
+
+/* The files go in the working folder. */
+static void a_run_resumes_on_another_number_of_ranks(void) {
+    if (!fg_has_feature("jansson", NULL, 0)) {
+        skipped = "built without jansson";
+        return;
+    }
+    const values whole = train_saving(open_alone(FG_DOUBLE), NULL, false);
+    if (rank == 0)
+        EXPECT(!within(1e-4, whole, train_saving(open_alone(FG_DOUBLE), "one", false)));
+    EXPECT(within(1e-9, whole, train_saving(open_rank(FG_DOUBLE, 0), "one", true)));
+    EXPECT(!within(1e-4, whole, train_saving(open_rank(FG_DOUBLE, 0), "all", false)));
+    if (rank == 0)
+        EXPECT(within(1e-9, whole, train_saving(open_alone(FG_DOUBLE), "all", true)));
+}
+
+/* ---- Ranks whose losses take different paths ---- */
+
+/* It is large enough to begin a new bucket. */
+static fg_tensor add_large_parameter(fg_module *net, const char *name) {
+    fg_module *layer = fg_nn_append(net, name, fg_nn_sequential(fg_module_context(net)));
+    return fg_nn_register(layer, "w", fg_full(fg_module_context(net), FG_F64, FG_SHAPE(20000), 1), FG_PARAMETER);
+}
+
+/* Rank 0 has the first bucket before it reaches a batch norm, and the others never do. */
+static void a_parameter_of_one_rank_keeps_the_order_of_sums(void) {
+    fg_context *fg = open_rank(FG_DOUBLE, 0);
+    fg_module *net = fg_nn_sequential(fg);
+    add_large_parameter(net, "first");
+    fg_module *body = fg_nn_append(net, "body", network(fg, true));
+    const fg_tensor rare = add_large_parameter(net, "rare"), more = add_large_parameter(net, "more");
+    fg_set_sync_batch_norm(fg, true);
+    const fg_tensor loss = fg_mean(fg_forward(body, fg_randn(fg, FG_F64, FG_SHAPE(2, 1, SIDE, SIDE))));
+    fg_set_sync_batch_norm(fg, false);
+    fg_backward_over_ranks(net, rank == 0 ? fg_add(loss, fg_mean(fg_add(rare, more))) : loss, 2);
+    EXPECT(fabs(fg_item(fg_sum(fg_grad(rare))) - 1.0 / rank_count) < 1e-9);
+    EXPECT(fg_close(fg) == FG_OK);
+}
+
+static void a_rank_without_examples_may_skip_forward(void) {
+    fg_context *fg = open_rank(FG_DOUBLE, 0);
+    fg_module *net = fg_nn_sequential(fg);
+    const fg_tensor w = add_large_parameter(net, "layer");
+    const fg_tensor loss = rank == 0 ? fg_sum(w) : fg_full(fg, FG_F64, FG_SCALAR, NAN);
+    EXPECT(fg_item(fg_backward_over_ranks(net, loss, rank == 0)) == 20000);
+    EXPECT(fg_item(fg_sum(fg_grad(w))) == 20000);
+    EXPECT(fg_close(fg) == FG_OK);
+}
+
 /* ---- Sums end while backward goes on ---- */
 
 static MPI_Request newest_sum;
@@ -251,7 +332,7 @@ int MPI_Iallreduce(const void *from, void *to, int count, MPI_Datatype type, MPI
 }
 
 int MPI_Test(MPI_Request *request, int *ended, MPI_Status *about) {
-    const bool newest = *request == newest_sum;
+    const bool newest = *request == newest_sum && newest_sum != MPI_REQUEST_NULL;
     const int status = PMPI_Test(request, ended, about);
     newest_has_ended |= newest && *ended;
     return status;
@@ -342,6 +423,12 @@ static void ranks_that_disagree_are_refused(void) {
         fg_sum_over_ranks(fg_full(fg, FG_F32, FG_SCALAR, 1));
     ends_with(fg, FG_INVALID, "rank 1 has closed its context");
 
+    fg = fg_dist_open(FG_CONTEXT(.device = "cpu", .on_error = note_error)); /* NCCL's sums are not checked */
+    if (rank == 0)
+        fg_evaluate(network(fg, true), images(fg, 12, NULL), NULL);
+    fg_sum_over_ranks(fg_full(fg, FG_F32, FG_SHAPE(50000), 1));
+    ends_with(fg, FG_INVALID, "not in the same collective call");
+
     ends_with(fg_dist_open(FG_CONTEXT(.device = rank == 1 ? "abacus" : device, .on_error = note_error)), FG_INVALID,
               "abacus");
 }
@@ -360,6 +447,10 @@ int main(int argc, char **argv) {
         SCENARIO(a_step_is_replayed_only_with_nccl),
         SCENARIO(evaluation_is_shared_out),
         SCENARIO(replicas_start_alike_and_draw_apart),
+        SCENARIO(ranks_draw_apart_while_they_train),
+        SCENARIO(a_run_resumes_on_another_number_of_ranks),
+        SCENARIO(a_parameter_of_one_rank_keeps_the_order_of_sums),
+        SCENARIO(a_rank_without_examples_may_skip_forward),
         SCENARIO(a_bucket_is_summed_while_backward_goes_on),
         SCENARIO(an_unreadable_image_on_one_rank_ends_all),
         SCENARIO(an_infinite_loss_on_one_rank_updates_none),

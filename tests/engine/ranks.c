@@ -97,6 +97,30 @@ Test(ranks, backward_keeps_the_rules_of_fg_backward) {
     close_context(fg);
 }
 
+static fg_tensor run_inner_pass(fg_tensor gradient, void *parameter) {
+    (void)gradient;
+    const fg_tensor w = *(const fg_tensor *)parameter;
+    const bool recording = fg_set_recording(w.context, true);
+    fg_backward_with(fg_sum(w), NULL);
+    fg_set_recording(w.context, recording);
+    return FG_NONE;
+}
+
+/* As an op does that computes its forward again in backward. */
+Test(ranks, a_parameter_may_get_one_gradient_from_an_inner_pass) {
+    twin other = {0};
+    fg_context *fg = open_twin(&other);
+    fg_module *net = fg_nn_sequential(fg);
+    fg_tensor w = fg_nn_register(net, "w", f32(fg, FG_SHAPE(2), 1, 2), FG_PARAMETER);
+    const fg_tensor x = fg_require_grad(f32(fg, FG_SHAPE(1), 3));
+    fg_backward_over_ranks(net, fg_set_hook(fg_sum(x), run_inner_pass, &w), 1);
+    expect_values(fg_grad(w), 2, 2);
+    const fg_tensor first = fg_set_hook(fg_scale(x, 2), run_inner_pass, &w);
+    fg_backward_over_ranks(net, fg_set_hook(fg_sum(first), run_inner_pass, &w), 1);
+    expect_error(fg, FG_UNSUPPORTED, "[2]", "second gradient");
+    close_context(fg);
+}
+
 Test(ranks, a_context_without_a_transport_is_rank_0_of_1) {
     fg_context *fg = open_device("cpu");
     fg_module *net = fg_nn_sequential(fg);
