@@ -7,7 +7,7 @@ enum { WIDEST = 8192, SUMMED_ROWS = 1024 };
 INLINE vec times(vec u, vec v, bool is_complex, real sign) {
     if (!is_complex)
         return u * v;
-    vec signs;
+    vec signs = {0};
     UNROLLED (lane, LANES)
         signs[lane] = lane % 2 ? sign : -sign;
     const vec v_swapped = SHUFFLE(v, v, PARTNER, 1);
