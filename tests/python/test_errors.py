@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import fusegrad.torch as ft
 from cases import DEVICE, EACH_OP, Comparison, needs_gpu
@@ -37,6 +38,8 @@ class Errors(Comparison):
             r"\[2,3\].*\[4\]": lambda: ft.hadamard(ones(2, 3), ones(4)),
             r"8 dimensions, not 9": lambda: ft.ncrelu(ones(*[1] * 9)),
             r"col2im: .*\[1,4,3,3,2,2\]": lambda: ft.col2im(ones(1, 4, 3, 3, 2, 2), 9),
+            r"\[1, 4, 5, 5\], and must have 8 channels": lambda: ft.Conv2dDepthwise(8, 3, device=DEVICE)(x),
+            r"too small for kernel_size=\[7, 7\]": lambda: ft.Involution2d(4, 4, 7, padding=0, device=DEVICE)(x),
             r"grad is \[2,2\]": lambda: torch.ops.fusegrad.ncrelu_backward(ones(2, 2), ones(2, 2)),
         }
         self.assert_refused(RuntimeError, calls)
@@ -51,8 +54,14 @@ class Errors(Comparison):
         self.assert_refused(NotImplementedError, {"Sparse": lambda: ft.ncrelu(ones(2, 2).to_sparse())})
 
     def test_settings(self) -> None:
-        x = ones(1, 4, 5, 5)
+        x, circular = ones(1, 4, 5, 5), ft.Conv2dDepthwise(4, 3, padding=1, device=DEVICE)
+        circular.padding_mode = "circular"
         calls = {
+            "padding_mode is 'circular'": lambda: circular(x),
+            "kernel_size is 0": lambda: ft.Conv2dDepthwise(4, 0),
+            "multiplier is 0": lambda: ft.Conv2dDepthwise(4, 3, multiplier=0),
+            "stride is 1.5": lambda: ft.im2col(x, 3, stride=1.5),  # type: ignore[arg-type]
+            "stride is None": lambda: ft.im2col(x, 3, stride=None),  # type: ignore[arg-type]
             "stride is 0": lambda: ft.im2col(x, 3, stride=0),
             "padding is -1": lambda: ft.im2col(x, 3, padding=-1),
             "padding is 'same'": lambda: ft.im2col(x, 3, padding="same"),  # type: ignore[arg-type]
@@ -63,6 +72,20 @@ class Errors(Comparison):
             "3 groups do not divide the 8": lambda: ft.Involution2d(8, 8, groups=3),
         }
         self.assert_refused(ValueError, calls)
+
+    def test_forward_mode_is_an_error_and_not_a_zero(self) -> None:
+        x = ones(2, 2)
+
+        def with_duals() -> None:
+            with forward_ad.dual_level():
+                ft.hadamard(forward_ad.make_dual(x, x), x)
+
+        calls = {
+            "hadamard has no forward-mode": with_duals,
+            # PyTorch 2.4 refuses this one itself.
+            "ncrelu has no forward-mode|functorch": lambda: torch.func.jvp(ft.ncrelu, (x,), (x,)),
+        }
+        self.assert_refused(RuntimeError, calls)
 
     def test_out_of_memory_is_pytorchs_own_error(self) -> None:
         column = ones(1, 1).expand(2**25, 1)

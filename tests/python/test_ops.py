@@ -33,6 +33,18 @@ class Ops(Comparison):
                     y = c.ours(x.contiguous(memory_format=memory_format), *others)
                     self.assertTrue(y.is_contiguous(memory_format=memory_format))
 
+    def test_a_slice_keeps_the_memory_format(self) -> None:
+        for c, memory_format in itertools.product(EACH_OP[:3], (torch.contiguous_format, torch.channels_last)):
+            x, *others = c.inputs()
+            with self.subTest(str(c), memory_format=memory_format):
+                half = torch.cat([x, x], 2).contiguous(memory_format=memory_format).chunk(2, 2)[1]
+                self.assertTrue(c.ours(half, *others).is_contiguous(memory_format=memory_format))
+
+    def test_hadamard_promotes_like_a_product(self) -> None:
+        kinds = itertools.product(([], [3]), (torch.bfloat16, torch.float32, torch.float64))
+        for a, b in itertools.product([torch.randn(s, dtype=t, device=DEVICE) for s, t in kinds], repeat=2):
+            self.assertEqual(ft.hadamard(a, b).dtype, (a * b).dtype, (a, b))
+
     def test_each_gradient_alone(self) -> None:
         for c in EACH_OP:
             for wanted in range(len(c.shapes)):

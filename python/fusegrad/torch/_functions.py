@@ -12,10 +12,15 @@ Pair = int | Sequence[int]
 Side = Literal["right", "left"]
 
 
+def _is_size(value: Any, least: int) -> bool:
+    """Tracers give a size as a SymInt or a tensor, and NumPy has integers of its own."""
+    return (isinstance(value, int) or hasattr(value, "__index__")) and value >= least
+
+
 def pair(name: str, value: Pair, least: int = 1) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value, value]
-    if len(values) != 2 or isinstance(value, str) or values[0] < least or values[1] < least:
-        raise ValueError(f"{name} is {value!r}, and must be one number or two, of at least {least}")
+    if len(values) != 2 or not _is_size(values[0], least) or not _is_size(values[1], least):
+        raise ValueError(f"{name} is {value!r}, and must be one integer or two, of at least {least}")
     return values
 
 
@@ -37,11 +42,14 @@ def _promoted(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     if a.dtype == b.dtype:
         return a, b
     dtype = torch.promote_types(a.dtype, b.dtype)
+    if a.is_floating_point() and b.is_floating_point() and (a.dim() == 0) != (b.dim() == 0):
+        dtype = a.dtype if a.dim() else b.dtype  # a scalar does not widen a tensor
     return a.to(dtype), b.to(dtype)
 
 
 def _in_format_of(x: Tensor, y: Tensor) -> Tensor:
-    return y.contiguous() if x.is_contiguous() else y
+    """y is channels-last, and stays so only if x is that, or a slice of that."""
+    return y if not x.is_contiguous() and 0 < x.stride(1) < x.stride(-1) else y.contiguous()
 
 
 def _side(side: Side) -> list[int]:
@@ -79,7 +87,7 @@ def involution2d(
 
 def ncrelu(x: Tensor) -> Tensor:
     """[N,C,...] to [N,2C,...]: max(x, 0), then min(x, 0). At 0 the gradient takes the first half."""
-    return ops.ncrelu.default(x)
+    return _in_format_of(x, ops.ncrelu.default(x))
 
 
 def dgmm(a: Tensor, d: Tensor, side: Side = "right") -> Tensor:

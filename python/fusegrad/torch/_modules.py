@@ -26,10 +26,17 @@ class Conv2dDepthwise(nn.Conv2d):
         dtype: Any = None,
     ) -> None:
         window(stride, padding, dilation)
+        pair("kernel_size", kernel_size)
+        if multiplier < 1:
+            raise ValueError(f"multiplier is {multiplier}, and must be at least 1")
         arguments = channels, channels * multiplier, kernel_size, stride, padding, dilation, channels, bias
         super().__init__(*arguments, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.dim() >= 3 and x.shape[-3] != self.in_channels:  # the op would take it for another multiplier
+            raise RuntimeError(f"Conv2dDepthwise: x is {list(x.shape)}, and must have {self.in_channels} channels")
+        if self.padding_mode != "zeros":
+            raise ValueError(f"padding_mode is {self.padding_mode!r}, and must be 'zeros'; pad x with F.pad instead")
         return conv2d_depthwise(x, self.weight, self.bias, self.stride, self.padding, self.dilation)
 
 
@@ -38,7 +45,8 @@ class Involution2d(nn.Module):
 
     map, reduce and span are 1x1 convolutions. map exists only if out_channels differs, reduce makes
     out_channels / reduction channels, and only span has a bias. pool averages over the stride. The padding defaults
-    to what keeps the size; with any other, the kernels are those of the pixels under the windows' centres.
+    to dilation * (kernel_size - 1) // 2, with which an odd kernel keeps the size. Whatever it is, the kernels are
+    those of the pixels under the windows' centres.
     """
 
     def __init__(
@@ -79,6 +87,8 @@ class Involution2d(nn.Module):
     def _pool(self, x: Tensor) -> Tensor:
         """Crops or pads x so that block o of `stride` pixels starts under the centre of window o, and averages."""
         out = output_size(x.shape[2:], self.kernel_size, self.stride + self.padding + self.dilation)
+        if out[0] < 1 or out[1] < 1:
+            raise RuntimeError(f"Involution2d: x is {list(x.shape)}, which is too small for {self.extra_repr()}")
         margins = []
         for i in 1, 0:
             size, first = x.shape[2 + i], self._centre[i] - self.padding[i]

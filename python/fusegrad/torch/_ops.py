@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack
 
 from .. import _core
@@ -63,13 +64,24 @@ def _laid_like(y: Tensor, model: Tensor) -> Tensor:
     return torch.empty_like(model).copy_(y)
 
 
+def _without_forward_mode(name: str, function: Callable) -> Callable:
+    """PyTorch would take a custom op's tangent to be zero. A kernel cannot see tangents, only that the mode is on."""
+
+    def checked(*arguments: Any) -> Any:
+        if getattr(forward_ad, "_current_level", -1) >= 0:
+            raise NotImplementedError(f"{name} has no forward-mode derivative, so cannot run under jvp or dual_level")
+        return function(*arguments)
+
+    return checked
+
+
 def _define(name: str, schema: str, kernel: Callable, fake: Callable, backward: Callable, setup: Callable) -> None:
     # The strides of a result depend on those of the inputs, so the compiler must not change them.
     fixed_strides = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
     _library.define(name + schema, tags=(fixed_strides, torch.Tag.pt2_compliant_tag))
     for device in "CPU", "CUDA":
-        _library.impl(name, kernel, device)
-    torch.library.register_fake(f"fusegrad::{name}", fake, lib=_library)
+        _library.impl(name, _without_forward_mode(name, kernel), device)
+    torch.library.register_fake(f"fusegrad::{name}", _without_forward_mode(name, fake), lib=_library)
     torch.library.register_autograd(f"fusegrad::{name}", backward, setup_context=setup, lib=_library)
 
 
