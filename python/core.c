@@ -223,6 +223,11 @@ static PyObject *run_builtin(PyObject *module, PyObject *arguments) {
     return finish(self, scope, results_of(self, out, backward ? op->inputs : 1, as_block));
 }
 
+static fg_tensor call(fg_function function, const fg_tensor in[]) {
+    const fg_tensor result = function(in, NULL);
+    return fg_is_tensor(result) ? result : fg_fail(in[0].context, FG_INVALID, "the op returned no tensor");
+}
+
 /* in[0] is the gradient of the result. An input that is not floating-point gets FG_NONE. */
 static void differentiate(fg_function function, int count, const fg_tensor in[], fg_tensor out[]) {
     fg_tensor leaves[MAX_TENSORS], gradients[MAX_TENSORS];
@@ -230,7 +235,7 @@ static void differentiate(fg_function function, int count, const fg_tensor in[],
     for (int i = 1; i < count; i++)
         if (fg_dtype_of(in[i]) != FG_I64 && fg_dtype_of(in[i]) != FG_U8)
             leaves[leaf_count++] = fg_require_grad(in[i]);
-    if (fg_gradients(function(in + 1, NULL), leaf_count, leaves, gradients, FG_GRADIENT(.seed = in[0])) != FG_OK)
+    if (fg_gradients(call(function, in + 1), leaf_count, leaves, gradients, FG_GRADIENT(.seed = in[0])) != FG_OK)
         return;
     for (int i = count - 1; i >= 1; i--)
         if (fg_requires_grad(in[i]))
@@ -259,8 +264,8 @@ static PyObject *run_function(PyObject *module, PyObject *arguments) {
     PyThreadState *thread = PyEval_SaveThread();
     if (backward)
         differentiate(function, count, in, out);
-    else if (!fg_is_tensor(out[0] = function(in, NULL)))
-        fg_fail(self->fg, FG_INVALID, "the op returned no tensor");
+    else
+        out[0] = call(function, in);
     PyEval_RestoreThread(thread);
     PyObject *results = results_of(self, out, backward ? count - 1 : 1, as_capsule);
     fg_scope_end(scope);

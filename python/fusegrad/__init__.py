@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 from typing import Any
 
 # The library is loaded late, so that it finds and shares the OpenMP runtime of a framework that is imported after this.
@@ -18,6 +19,12 @@ def _use_one_thread() -> None:
     """GNU OpenMP's threads do not survive a fork, and a child would wait for them for ever."""
     global _threads
     _threads = 1
+
+
+def _cpu_threads() -> int:
+    """PyTorch's count, which is 1 in a DataLoader's worker even if this was imported after the fork. 0 is all cores."""
+    torch = sys.modules.get("torch")
+    return _threads or (torch.get_num_threads() if torch else 0)
 
 
 @functools.cache
@@ -62,8 +69,14 @@ class Op:
     def __init__(self, library: str | os.PathLike[str], name: str, inputs: int) -> None:
         from . import _core
 
-        self._core, self._name, self._inputs = _core, name, inputs
-        self._address = ctypes.cast(ctypes.CDLL(os.path.abspath(library))[name], ctypes.c_void_p).value or 0
+        if inputs < 1:
+            raise ValueError(f"inputs is {inputs}, and must be at least 1")
+        self._core, self._library, self._name, self._inputs = _core, os.path.abspath(library), name, inputs
+        self._address = ctypes.cast(ctypes.CDLL(self._library)[name], ctypes.c_void_p).value or 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An address means nothing in another process, so a copy loads the library again."""
+        return type(self), (self._library, self._name, self._inputs)
 
     def forward(self, *inputs: Any, stream: int | None = None) -> Result:
         return self._run(inputs, False, stream)[0]
@@ -78,14 +91,14 @@ class Op:
         return f"cuda:{index}" if kind in (_CUDA, _CUDA_MANAGED) else "cpu"
 
     def _run(self, tensors: tuple[Any, ...], backward: bool, stream: int | None) -> list[Any]:
-        if len(tensors) - backward != self._inputs or not self._inputs:
+        if len(tensors) - backward != self._inputs:
             raise TypeError(f"{self._name} takes {self._inputs} inputs, not {len(tensors) - backward}")
         device, *others = dict.fromkeys(map(self._device_of, tensors))
         if others:
             raise RuntimeError(f"{self._name}: the tensors must be on one device, not on {device} and {others[0]}")
         on_gpu = device != "cpu"
         ours = (stream or _LEGACY_STREAM) if on_gpu else None
-        contexts = _contexts_of(device, _threads)
+        contexts = _contexts_of(device, _threads if on_gpu else _cpu_threads())
         capsules = [_capsule_of(x, ours) for x in tensors]
         waits = stream is None or not on_gpu
         results = contexts.run(self._core.run_function, stream or 0, self._address, capsules, backward, waits)

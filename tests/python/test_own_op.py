@@ -1,5 +1,10 @@
 """fusegrad.Op, which calls a user's own op over DLPack."""
 
+import copy
+import os
+import pickle
+import subprocess
+import sys
 import weakref
 
 import numpy
@@ -8,6 +13,24 @@ import torch
 import add2_library
 import fusegrad
 from cases import DEVICE, LAYOUTS, TOLERANCES, Comparison, needs_gpu
+
+# Prints the threads that an op starts: under PyTorch's limit of one, under two, and in a forked child.
+COUNT_THREADS = """
+import os, signal, sys, numpy, torch, fusegrad
+op, x = fusegrad.Op(sys.argv[1], "square", 1), numpy.ones(1 << 20)
+def count():
+    before = len(os.listdir("/proc/self/task"))
+    op.forward(x)
+    print(len(os.listdir("/proc/self/task")) - before, flush=True)
+for threads in 1, 2:
+    torch.set_num_threads(threads)
+    count()
+if os.fork() == 0:
+    signal.alarm(30)
+    count()
+    os._exit(0)
+os.wait()
+"""
 
 
 class OwnOp(Comparison):
@@ -62,6 +85,23 @@ class OwnOp(Comparison):
             del a
             self.assertIsNone(alive())
 
+    def test_copies_and_pickles(self) -> None:
+        ones = torch.ones(3, device=DEVICE)
+        for twin in copy.deepcopy(self.op), pickle.loads(pickle.dumps(self.op)):
+            self.assert_equal(torch.from_dlpack(twin.forward(ones, ones)), 2 * ones)
+
+    def test_an_op_that_returns_nothing(self) -> None:
+        op = fusegrad.Op(add2_library.build_returning("nothing", "FG_NONE"), "nothing", inputs=1)
+        ones = torch.ones(3, device=DEVICE)
+        self.assertRaisesRegex(RuntimeError, "returned no tensor", op.forward, ones)
+        self.assertRaisesRegex(RuntimeError, "returned no tensor", op.backward, ones, ones)
+
+    def test_threads_follow_pytorch_and_end_at_a_fork(self) -> None:
+        library = add2_library.build_returning("square", "fg_mul(*in, *in)")
+        command = [sys.executable, "-Wignore::DeprecationWarning", "-c", COUNT_THREADS, library]
+        output = subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
+        self.assertEqual(output.split(), ["0", "1", "0"])
+
     def test_errors(self) -> None:
         ones = torch.ones(3, device=DEVICE)
         self.assertRaisesRegex(RuntimeError, "add2", self.op.forward, ones, ones[:2])
@@ -70,6 +110,7 @@ class OwnOp(Comparison):
         self.assertRaisesRegex(TypeError, "takes 2 inputs, not 1", self.op.forward, ones)
         self.assertRaisesRegex(TypeError, "list.*__dlpack__", self.op.forward, ones, [1])
         self.assertRaisesRegex(AttributeError, "add3", fusegrad.Op, self.library, "add3", 2)
+        self.assertRaisesRegex(ValueError, "inputs is 0", fusegrad.Op, self.library, "add2_function", 0)
         result = self.op.forward(ones, ones)
         self.assert_equal(torch.from_dlpack(result), 2 * ones)
         self.assertRaisesRegex(BufferError, "already been taken", torch.from_dlpack, result)
