@@ -75,7 +75,7 @@ void cli_show_progress(const fg_progress *now, void *user) {
     case FG_RUN_BEGAN:
         state->shown_at = cli_seconds();
         if (now->epoch > now->epochs)
-            cli_say("the run had finished its %d epochs already", now->epochs);
+            cli_say("the run had finished already, with epoch %d", now->epochs);
         else if (now->epoch > 1 || now->step > 0)
             cli_say("resuming in epoch %d, after %" PRId64 " of its %" PRId64 " steps", now->epoch, now->step,
                     now->steps);

@@ -57,8 +57,10 @@ static void parse(cli_call *call, training *run) {
         {0},
     };
     cli_parse(call, options);
-    if (run->val_split >= 1 || recipe->label_smoothing > 1)
-        cli_wrong_usage(call, "%s takes a share below 1", run->val_split >= 1 ? "--val-split" : "--label-smoothing");
+    if (run->val_split >= 1)
+        cli_wrong_usage(call, "--val-split takes a share below 1");
+    if (recipe->label_smoothing > 1)
+        cli_wrong_usage(call, "--label-smoothing takes a share from 0 to 1");
     if (recipe->min_crop_area == 0 || recipe->min_crop_area > 1)
         cli_wrong_usage(call, "--min-crop-area takes a share above 0 and at most 1");
     if (run->no_save && (recipe->save || recipe->resume))

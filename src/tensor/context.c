@@ -8,7 +8,7 @@ static void open_cuda(fg_context *fg, int index) {
 #if FGI_WITH_CUDA
     fgi_cuda_open(&fg->device, index);
 #else
-    fg_fail(fg, FG_UNSUPPORTED, "fg_open: cannot use GPU %d: this build has no CUDA (meson option -Dcuda)", index);
+    fg_fail(fg, FG_UNSUPPORTED, "cuda: cannot use GPU %d: this build has no CUDA (meson option -Dcuda)", index);
 #endif
 }
 

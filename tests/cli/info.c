@@ -20,6 +20,7 @@ Test(info, a_gpu_past_the_last_has_a_reason) {
     char detail[256];
     cr_expect_not(fg_has_gpu(fg_gpu_count(), detail, sizeof detail));
     cr_expect(strstr(detail, FGI_WITH_CUDA ? "GPU" : "-Dcuda"), "%s", detail);
+    cr_expect(strncmp(detail, "cuda", 4) == 0, "%s", detail);
     cr_expect_not(fg_has_gpu(-1, NULL, 0));
 }
 

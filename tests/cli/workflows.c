@@ -157,6 +157,8 @@ Test(workflows, killed_at_any_moment_it_resumes_to_the_same_bits) {
     copy_of(temp_path("w"), "whole/w");
     expect_outcome(finish_program(start_program(LONG_RUN "--load whole/w --save whole/w")), 0,
                    "starts from its beginning");
+    expect_outcome(finish_program(start_program(LONG_RUN "--load whole/w --save whole/w")), 0,
+                   "finished already, with epoch 12");
 
     expect_outcome(interrupt(LONG_RUN "--load w --save w >pipe", SIGINT, "w.state", ""), 1, "stopped in epoch",
                    "--resume");
