@@ -20,7 +20,8 @@ fg_status fg_print(fg_tensor x, FILE *out);
 /* Lets the result of an op keep its gradient for fg_grad, as a leaf does. Returns x. */
 fg_tensor fg_retain_grad(fg_tensor x);
 /* A hook is called when a backward pass has the whole of x's gradient, and returns one to go on with, or FG_NONE
- * for the same. A tensor has one hook at most, and NULL removes it. Under FG_MIXED_F16 it sees the gradient times
+ * for the same. A leaf's runs right after its earliest user, while the rest of the pass is still to come, and before
+ * fg_grad changes. A tensor has one hook at most, and NULL removes it. Under FG_MIXED_F16 it sees the gradient times
  * the loss scale. Returns x. */
 typedef fg_tensor (*fg_gradient_hook)(fg_tensor gradient, void *user);
 fg_tensor fg_set_hook(fg_tensor x, fg_gradient_hook hook, void *user);

@@ -43,8 +43,8 @@ typedef struct {
     double min_crop_area; /* these two are the loader's */
     int workers;
 
-    /* After each epoch "a/b.safetensors" gets the weights, "a/b.best.safetensors" the best so far, and "a/b.state"
-     * all that resume needs. Default: nothing is saved. */
+    /* After each epoch "a/b.safetensors" gets the weights, "a/b.best.safetensors" the best so far on the held-out
+     * data, if there is any, and "a/b.state" all that resume needs. Default: nothing is saved. */
     const char *save;
     const char *model;           /* a name for those files */
     const char *const *metadata; /* for them too: key, value, ..., NULL; a resumed run must give the same */
