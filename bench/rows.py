@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -263,9 +263,9 @@ def cpu_threads(programs: Programs) -> Iterator[Figure]:
             finally:
                 busy.kill()
 
-    one, two, alone, crowded = step_times(
-        programs, step("--threads 1"), step("--threads 2"), step(), beside_a_busy_process
-    )
+    # On a shared host each core is slow now and then, and two are seldom at full speed at once.
+    one, two = step_times(replace(programs, rounds=10 * programs.rounds), step("--threads 1"), step("--threads 2"))
+    alone, crowded = step_times(programs, step(), beside_a_busy_process)
     yield Figure(MORE, "mobilenet-small on two threads", two, one, "one thread", times_less=1.8)
     yield Figure(MORE, "mobilenet-small beside a busy process", crowded, alone, "alone", at_most=2.5)
 
