@@ -35,6 +35,23 @@ struct Barrier {
     }
 };
 
+/* A place in a ring of stages */
+template <int stages>
+struct Turn {
+    int stage = 0, lap = 0;
+    FGI_DEVICE void advance() {
+        lap += stage == stages - 1;
+        stage = stage == stages - 1 ? 0 : stage + 1;
+    }
+};
+
+/* The addresses and the size are multiples of 16. */
+FGI_DEVICE void fetch_bytes(uint32_t to, const void *from, int bytes, Barrier arrival) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(arrival.address)
+                 : "memory");
+}
+
 /* A dense 16-bit matrix with rows of a multiple of 16 bytes, as a __grid_constant__ parameter. Outside it lie zeros. */
 struct BoxedMatrix {
     CUtensorMap map;

@@ -1,8 +1,7 @@
 /* Picks a convolution's kernel. Where no fused one fits, the norm, the bias and the moments get passes of their own
  * around a plain convolution. */
-#include "conv_plain.h"
+#include "conv_padding.cuh"
 #include "depthwise.cuh"
-#include "launch.cuh"
 #include "pointwise.h"
 
 namespace fgi {
@@ -85,62 +84,17 @@ void add_bias(fgi_device *device, const fgi_conv_args &args) {
     device->backend->binary(device, &sum);
 }
 
-/* An array [outer, middle, inner], and its twin in scratch memory with the first and last axes made longer */
-struct Padding {
-    fgi_device *device;
-    fg_dtype dtype;
-    int64_t outer, middle, inner, padded_outer, padded_inner;
+/* The part of a plain convolution that gives d_weight */
+fgi_conv_args weight_part(fgi_conv_args plain) {
+    plain.norm = {};
+    plain.moments = {};
+    plain.dx = nullptr;
+    return plain;
+}
 
-    bool is_none() const { return outer == padded_outer && inner == padded_inner; }
-    int64_t padded_count() const { return padded_outer * middle * padded_inner; }
-    void *make_room(void *array) const {
-        return !array || is_none() ? array : fgi_scratch(device, padded_count() * fg_dtype_size(dtype));
-    }
-    const void *pad(const void *array) const {
-        void *const padded = make_room((void *)array);
-        if (padded != array) {
-            device->backend->fill(device, dtype, padded, padded_count(), 0);
-            copy(padded, padded_inner, array, inner);
-        }
-        return padded;
-    }
-    void cut(void *array, const void *padded) const {
-        if (padded != array)
-            copy(array, inner, padded, padded_inner);
-    }
-    void copy(void *to, int64_t to_pitch, const void *from, int64_t from_pitch) const {
-        const fgi_walk walk = {2, outer * middle * inner, {outer * middle, inner}, {{to_pitch, 1}, {from_pitch, 1}}};
-        const fgi_copy_args copying = {walk, dtype, dtype, to, from, false};
-        device->backend->copy(device, &copying);
-    }
-};
-
-/* im2col and the libraries' tensor-core kernels are fast on rows of a multiple of 16 bytes, so channels of zeros are
- * added.
- */
-template <class Function>
-void with_padded_channels(fgi_device *device, const fgi_conv_args &args, Function run) {
-    const int64_t pack = 16 / fg_dtype_size(args.dtype), in = args.window.channels, out = args.out_channels;
-    const int64_t pixels_in = fgi_pixels_in(&args.window), pixels_out = fgi_pixels_out(&args.window);
-    fgi_conv_args padded = args;
-    padded.window.channels = ceil_div(in, pack) * pack;
-    padded.out_channels = ceil_div(out, pack) * pack;
-    const Padding x = {device, args.dtype, pixels_in, 1, in, pixels_in, padded.window.channels};
-    const Padding z = {device, args.dtype, pixels_out, 1, out, pixels_out, padded.out_channels};
-    const Padding weight = {device, args.dtype, out, fgi_conv_depth(&args) / in, in, z.padded_inner, x.padded_inner};
-    Padding d_weight = weight;
-    d_weight.dtype = FG_F32;
-
-    padded.x = x.pad(args.z || args.d_weight ? args.x : nullptr);
-    padded.weight = weight.pad(args.z || args.dx ? args.weight : nullptr);
-    padded.dz = z.pad(args.z ? nullptr : args.dz);
-    padded.z = z.make_room(args.z);
-    padded.d_weight = d_weight.make_room(args.d_weight);
-    padded.dx = x.make_room(args.dx);
-    run(padded);
-    z.cut(args.z, padded.z);
-    d_weight.cut(args.d_weight, padded.d_weight);
-    x.cut(args.dx, padded.dx);
+void fused_weight_gradient(fgi_device *device, const fgi_conv_args *plain) {
+    const fgi_conv_args part = weight_part(*plain);
+    fgi_pointwise_backward(device, &part);
 }
 
 void convolve(fgi_device *device, const fgi_conv_args &plain) {
@@ -148,8 +102,18 @@ void convolve(fgi_device *device, const fgi_conv_args &plain) {
         return;
     /* cuDNN is slow to load, and no better than im2col for one tap or a few channels. */
     const bool suits_cudnn = (plain.window.h.kernel > 1 || plain.window.w.kernel > 1) && plain.window.channels >= 8;
-    const auto run = [&](const fgi_conv_args &args) {
-        if (fg_error(device->context) == FG_OK && !(suits_cudnn && fgi_cudnn_conv(device, &args)))
+    const auto run = [&](fgi_conv_args args) {
+        const fgi_conv_args part = weight_part(args);
+        const bool fuses =
+            args.d_weight && !fgi_is_pointwise(&args.window) && fgi_pointwise_takes_backward(device, &part);
+        if (fg_error(device->context) != FG_OK ||
+            (suits_cudnn && fgi_cudnn_conv(device, &args, fuses ? fused_weight_gradient : nullptr)))
+            return;
+        if (fuses) {
+            fused_weight_gradient(device, &args);
+            args.d_weight = nullptr;
+        }
+        if (args.z || args.dx || args.d_weight)
             fgi_gemm_conv(device, &args);
     };
     /* Padding takes launches, which a small product cannot repay. */
@@ -179,17 +143,6 @@ void composed_forward(fgi_device *device, const fgi_conv_args &args) {
     }
 }
 
-/* Leaves args with no gradients of the moments. */
-void fold_moments(fgi_device *device, fgi_conv_args &args) {
-    if (!args.moments.d_mean)
-        return;
-    fgi_moments_args pass = moments_pass(args);
-    args.dz = pass.dx = fgi_scratch(device, pass.rows * pass.channels * fg_dtype_size(args.dtype));
-    fgi_cuda_moments_backward(device, &pass);
-    args.moments = {};
-    args.z = nullptr;
-}
-
 void composed_backward(fgi_device *device, const fgi_conv_args &args) {
     const Stash stash(device, args);
     fgi_conv_args plain = args;
@@ -214,34 +167,55 @@ void composed_backward(fgi_device *device, const fgi_conv_args &args) {
     }
 }
 
+void dense_forward(fgi_device *device, const fgi_conv_args &args) {
+    if (fgi_pointwise_takes_forward(device, &args))
+        fgi_pointwise_forward(device, &args);
+    else
+        composed_forward(device, args);
+}
+
+void dense_backward(fgi_device *device, const fgi_conv_args &args) {
+    if (fgi_pointwise_takes_backward(device, &args))
+        return fgi_pointwise_backward(device, &args);
+    if (!args.moments.d_mean)
+        return composed_backward(device, args);
+
+    /* The moments' gradients are folded into dz first. The fused kernel then needs less shared memory. */
+    fgi_moments_args pass = moments_pass(args);
+    fgi_conv_args folded = args;
+    folded.dz = pass.dx = fgi_scratch(device, pass.rows * pass.channels * fg_dtype_size(args.dtype));
+    folded.moments = {};
+    folded.z = nullptr;
+    if (!fgi_pointwise_takes_backward(device, &folded) &&
+        fgi_wide_pointwise_weight_gradient(device, &args, args.dx ? pass.dx : nullptr))
+        folded.d_weight = nullptr;
+    else
+        fgi_cuda_moments_backward(device, &pass);
+    if (folded.dx || folded.d_weight)
+        dense_backward(device, folded);
+}
+
 } // namespace
 } // namespace fgi
 
 using namespace fgi;
 
 size_t fgi_cuda_conv_stash_bytes(fgi_device *device, const fgi_conv_args *args) {
-    return is_depthwise(*args) || fgi_pointwise_takes_forward(device, args) ? 0 : Stash(device, *args).bytes;
+    fgi_conv_args merged = *args;
+    merged.groups = merged_groups(device, *args);
+    return is_depthwise(*args) || fgi_pointwise_takes_forward(device, &merged) ? 0 : Stash(device, merged).bytes;
 }
 
 void fgi_cuda_conv_forward(fgi_device *device, const fgi_conv_args *args) {
     if (is_depthwise(*args))
         fgi_cuda_depthwise_forward(device, args);
-    else if (fgi_pointwise_takes_forward(device, args))
-        fgi_pointwise_forward(device, args);
     else
-        composed_forward(device, *args);
+        with_merged_groups(device, *args, [&](const fgi_conv_args &merged) { dense_forward(device, merged); });
 }
 
 void fgi_cuda_conv_backward(fgi_device *device, const fgi_conv_args *args) {
     if (is_depthwise(*args))
-        return fgi_cuda_depthwise_backward(device, args);
-    if (fgi_pointwise_takes_backward(device, args))
-        return fgi_pointwise_backward(device, args);
-    /* The fused kernel needs less shared memory once the moments' gradients are folded in. */
-    fgi_conv_args folded = *args;
-    fold_moments(device, folded);
-    if (fgi_pointwise_takes_backward(device, &folded))
-        fgi_pointwise_backward(device, &folded);
+        fgi_cuda_depthwise_backward(device, args);
     else
-        composed_backward(device, folded);
+        with_merged_groups(device, *args, [&](const fgi_conv_args &merged) { dense_backward(device, merged); });
 }

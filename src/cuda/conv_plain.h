@@ -8,12 +8,15 @@
 
 FGI_BEGIN_DECLS
 
+typedef void fgi_conv_function(fgi_device *device, const fgi_conv_args *args);
+
 /* im2col and cuBLAS, for every case */
 void fgi_gemm_conv(fgi_device *device, const fgi_conv_args *args);
 /* False, with nothing done, unless it is a large 3x3 convolution of stride 1 in true f32. */
 bool fgi_winograd_conv(fgi_device *device, const fgi_conv_args *args);
-/* False, with nothing done, if cuDNN is missing or has no fit engine. */
-bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args);
+/* False, with nothing done, if cuDNN is missing or has no fit engine. If `weight_gradient` is set, it computes
+ * d_weight in cuDNN's place. */
+bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args, fgi_conv_function *weight_gradient);
 
 /* The size of one output channel's weights */
 static inline int64_t fgi_conv_depth(const fgi_conv_args *args) {

@@ -304,13 +304,13 @@ static bool is_within_limits(const fgi_conv_args *args) {
            fgi_pixels_out(&args->window) * args->out_channels <= INT32_MAX;
 }
 
-bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args) {
+bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args, fgi_conv_function *weight_gradient) {
     dnn_library *const dnn =
         fgi_allows_tensor_cores(device, args->dtype) && is_within_limits(args) ? library_of(device) : NULL;
     if (!dnn || !dnn->handle)
         return false;
     cudaStream_t stream = fgi_cuda_stream(device);
-    const bool wanted[PASSES] = {args->z, args->d_weight, args->dx};
+    const bool wanted[PASSES] = {args->z, args->d_weight && !weight_gradient, args->dx};
     const conv_plan *plans[PASSES] = {0};
     for (conv_pass pass = FORWARD; pass < PASSES; pass++)
         if (wanted[pass] && !(plans[pass] = plan_for(device, dnn, args, pass)))
@@ -320,7 +320,9 @@ bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args) {
         execute(device, dnn, plans[FORWARD], stream, (const void *[]){args->x, args->weight, args->z});
     if (side_by_side)
         follow(device, dnn, dnn->side, stream);
-    if (args->d_weight) {
+    if (weight_gradient) {
+        weight_gradient(device, args);
+    } else if (args->d_weight) {
         /* cuDNN sums d_weight in f32, but stores it as dtype. */
         const int64_t count = args->out_channels * fgi_conv_depth(args);
         const void *const stored = args->dtype == FG_F32 ? args->d_weight : fgi_scratch(device, (size_t)count * 2);
@@ -337,9 +339,10 @@ bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args) {
 }
 
 #else
-bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args) {
+bool fgi_cudnn_conv(fgi_device *device, const fgi_conv_args *args, fgi_conv_function *weight_gradient) {
     (void)device;
     (void)args;
+    (void)weight_gradient;
     return false;
 }
 #endif

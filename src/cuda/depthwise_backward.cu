@@ -167,8 +167,9 @@ bool slide_backward(fgi_device *device, const fgi_conv_args &args) {
         const fgi_axis &h = args.window.h, &w = args.window.w;
         /* The rows of z that the first and the last row of x would reach must not be those of another image. */
         const int64_t period = greater(h.out + greater(K - 1 - h.padding, 0) / S, (h.in - 1 + h.padding) / S + 1);
-        const size_t shared_bytes = greater(Backward<Shape>::stages * sizeof(typename Backward<Shape>::Step),
-                                            threads * Shape::V * (K * K + 2) * sizeof(float));
+        constexpr size_t shared_bytes = greater(Backward<Shape>::stages * sizeof(typename Backward<Shape>::Step),
+                                                threads * Shape::V * (K * K + 2) * sizeof(float));
+        static_assert(shared_bytes <= max_ring_bytes);
         const auto [plan, grid] =
             schedule<Shape>(device, args, backward<Shape>, shared_bytes, period, ceil_div(w.in, S), 2);
         Partials<float> partials(device);

@@ -146,7 +146,7 @@ bool slide_forward(fgi_device *device, const fgi_conv_args &args) {
         const fgi_axis &h = args.window.h, &w = args.window.w;
         const int64_t period = greater(h.out, ceil_div(h.in + h.padding, Shape::S));
         constexpr size_t ring_bytes = Forward<Shape>::stages * sizeof(typename Forward<Shape>::Step);
-        static_assert(ring_bytes >= Shape::V * threads * sizeof(MomentSums<float>));
+        static_assert(ring_bytes >= Shape::V * threads * sizeof(MomentSums<float>) && ring_bytes <= max_ring_bytes);
         const auto [plan, grid] = schedule<Shape>(device, args, forward<Shape>, ring_bytes, period, w.out, 1);
         Partials<float> partials(device);
         launch(device, forward<Shape>, grid, plan, args,

@@ -28,6 +28,9 @@ struct Shape {
     using Pixel = Pack<T, V>[threads];
 };
 
+/* Every card has 64 KB for a block, of which its weights take up to 7. */
+constexpr size_t max_ring_bytes = 57 << 10;
+
 /* How many steps a ring holds */
 constexpr int stages_of(size_t step_bytes) {
     return (int)greater(2u, lesser(40 * 1024 / step_bytes, 4u));

@@ -92,6 +92,7 @@ kernels += [
   'pointwise_backward',
   'pointwise_forward',
   'pointwise_wide',
+  'pointwise_wide_weight',
 ]
 # Depthwise convolutions and involution
 kernels += [

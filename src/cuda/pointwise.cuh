@@ -7,8 +7,8 @@
 #define FGI_CUDA_POINTWISE_CUH
 
 #include "fgi_config.h"
+#include "pointwise_gather.cuh"
 #include "pointwise_norm.cuh"
-#include "pointwise_rows.cuh"
 
 namespace fgi::pointwise {
 

@@ -1,7 +1,6 @@
 /* All gradients from one read of dz, z and x. With g = dz and the moments' gradients folded in,
  *     d_weight = g^T * norm(x)      dx = g * weight, taken back through the norm
  * A block takes a slice of the input channels, and keeps that slice of d_weight in its registers. */
-#include "dither.cuh"
 #include "pointwise.cuh"
 #include "pointwise.h"
 
@@ -63,12 +62,15 @@ struct Backward {
     static constexpr bool keeps_lines = blocks == 2 ? slice == 32 : width * slice <= 128 * 128;
 
     static Plan<Problem> plan(const fgi_conv_args &args) {
+        const int x_bytes = fgi_is_pointwise(&args.window) ? XShare::stage_bytes
+                            : hopper                       ? Gather::band_bytes(args.window, tile_rows)
+                                                           : 0;
         return {kernel_of<Backward, Problem>,
                 tile_rows,
                 width,
                 slice,
                 args.dx ? stages_at : dx_at,
-                GShare::stage_bytes * (args.moments.d_mean ? 2 : 1) + XShare::stage_bytes,
+                GShare::stage_bytes * (args.moments.d_mean ? 2 : 1) + x_bytes,
                 0,
                 0};
     }
@@ -81,20 +83,25 @@ struct Backward {
         float *const fold_table = (float *)(shared + fold_at), *const norm_table = (float *)(shared + norm_at);
         const int in = p.x.width, out = p.dz.width, first_in = blockIdx.x * slice, ins = min(in - first_in, slice);
         constexpr int panel = lesser(width, 64), x_in_stage = GShare::stage_bytes;
-        constexpr int z_in_stage = x_in_stage + XShare::stage_bytes;
+        const int z_in_stage = p.schedule.stage_bytes - GShare::stage_bytes;
         const GShare g_share(out, 0);
         const XShare x_share(in, first_in);
         const Product<tile_rows, slice> product;
+        Gather::Tap *const taps = (Gather::Tap *)norm_table;
         const bool fetches_x = p.x.data && !p.gather.is_needed;
 
         Tiles tiles(p.schedule, base);
         const auto fetch = [&](int to_stage, int turns_ahead) {
-            if (p.gather.is_needed)
+            if (p.gather.is_needed && !p.gather.in_bands)
                 p.gather.prefetch(p.x.data, tiles.span(turns_ahead));
             tiles.fetch(
                 to_stage, turns_ahead,
                 [&](uint32_t stage, Span span, Barrier arrival) {
-                    arrival.announce(p.schedule.stage_bytes - (fetches_x ? 0 : XShare::stage_bytes));
+                    const int bytes = GShare::stage_bytes * (p.z.data ? 2 : 1) + (fetches_x ? XShare::stage_bytes : 0);
+                    if (p.gather.in_bands)
+                        p.gather.fetch_band(stage + x_in_stage, p.x.data, span, arrival, bytes);
+                    else
+                        arrival.announce(bytes);
                     GShare::fetch(stage, p.boxed_dz, span, 0, arrival);
                     if (p.z.data)
                         GShare::fetch(stage + z_in_stage, p.boxed_z, span, 0, arrival);
@@ -118,7 +125,7 @@ struct Backward {
                     p.boxed_x.prepare();
             }
         if (p.gather.is_needed)
-            p.gather.tabulate((Gather::Tap *)norm_table, slice, first_in);
+            p.gather.tabulate(taps, slice, first_in);
         await_previous_kernel();
 #pragma unroll 1
         for (int stage = 0; stage < p.schedule.stages; stage++)
@@ -146,9 +153,19 @@ struct Backward {
         const Lines kept_fold = read_fold(), kept_norm = read_norm();
         for (; tiles.has_more(); tiles.advance()) {
             const Span span = tiles.span();
-            if (p.gather.is_needed)
-                p.gather(x_tile, ins, (const Gather::Tap *)norm_table, p.x.data, span);
+            if (p.gather.in_packs)
+                p.gather.by_packs(x_tile, taps, p.x.data, span);
             const uint32_t fetched = tiles.await();
+            if (p.gather.is_needed && !p.gather.in_packs)
+                p.gather.by_values(x_tile, ins, taps,
+                                   p.gather.in_bands ? p.gather.image_at(fetched + x_in_stage, span) : p.x.data, span);
+            if (!p.schedule.in_bulk) {
+                g_share.mend(fetched, p.dz, span);
+                if (p.z.data)
+                    g_share.mend(fetched + z_in_stage, p.z, span);
+                if (fetches_x)
+                    x_share.mend(fetched + x_in_stage, p.x, span);
+            }
             if (p.z.data) {
                 const Lines fold = keeps_lines ? kept_fold : read_fold();
                 in_batches<GShare::count>(
@@ -157,13 +174,8 @@ struct Backward {
                                                    g_share.fetched(fetched + z_in_stage, i)};
                     },
                     [&](int i, const auto &dz_and_z) {
-                        Floats g = widen(dz_and_z[0]);
-                        const Floats z = widen(dz_and_z[1]);
-#pragma unroll
-                        for (int k = 0; k < 8; k++)
-                            g[k] += fold(k, z[k]);
-                        store_shared(g_share.place(g_tile, i),
-                                     narrow_dithered<T>(g, span.first + g_share.row + i * GShare::step));
+                        const int row = span.first + g_share.row + i * GShare::step;
+                        store_shared(g_share.place(g_tile, i), fold.fold(dz_and_z[0], dz_and_z[1], row));
                     });
 #pragma unroll 1
                 for (int i = GShare::count - 1; span.count < tile_rows && i >= 0 && !g_share.is_inside(span, i); i--)
@@ -182,6 +194,8 @@ struct Backward {
                 for (int i = 0; i < XShare::count; i++)
                     store_shared(x_share.place(x_tile, i), norm.activate(x[i], p.activation));
             }
+            if (p.gather.in_packs)
+                await_stages<0>();
             Group::publish();
 
             Sums<slice / 2> dx[tile_rows / 64] = {};
@@ -214,11 +228,13 @@ struct Backward {
 #pragma unroll
                     for (int i = 0; i < XShare::count; i++)
                         packs[i] = tally.add(packs[i], x[i], norm, p.activation);
-                if (p.dx.unit < 16)
+                if (p.dx.unit < 16) {
 #pragma unroll
                     for (int i = 0; i < XShare::count; i++)
                         store_shared(x_share.place(dx_tile, i), packs[i]);
-                x_share.store(p.dx, span, packs, dx_tile);
+                    __syncthreads();
+                }
+                x_share.store(p.dx, span, first_in, packs, dx_tile);
             }
             Group::await();
             __syncthreads();
@@ -241,8 +257,16 @@ struct Backward {
     }
 };
 
+/* cuDNN's kernels for d_weight leave most of the card idle when there are few output channels, or few rows too. */
+bool gains_by_gathering(const fgi_conv_args &args) {
+    const int64_t out = args.out_channels;
+    const double products = (double)fgi_pixels_out(&args.window) * out * fgi_conv_depth(&args);
+    return Gather::has_few_channels(args.window) ||
+           (args.window.channels % 8 == 0 && (out <= 32 || (out <= 64 && products <= 1 << 29)));
+}
+
 Plan<Problem> backward_plan(const fgi_device *device, const fgi_conv_args &args) {
-    if (args.dx && !fgi_is_pointwise(&args.window))
+    if (!fgi_is_pointwise(&args.window) && (args.dx || !gains_by_gathering(args)))
         return {};
     return choose_plan<Backward, Problem>(device, args, fgi_conv_depth(&args), args.out_channels);
 }
@@ -276,6 +300,7 @@ void fgi_pointwise_backward(fgi_device *device, const fgi_conv_args *args) {
     const void *const fetched_x = p.gather.is_needed ? nullptr : p.x.data;
     p.schedule.in_bulk =
         fgi_cuda_of(device)->hopper && p.dz.unit == 16 && p.z.unit == 16 && (!fetched_x || p.x.unit == 16);
+    p.gather.choose_way(args->x, plan.tile_rows, p.schedule.in_bulk);
     const auto describe = [&](BoxedMatrix &matrix, const void *data, int64_t columns, int width) {
         if (data && p.schedule.in_bulk)
             matrix.describe(device, data, rows, columns, plan.tile_rows, lesser(width, max_box), false);

@@ -36,7 +36,9 @@ struct Forward {
                 width,
                 slice,
                 stages_at,
-                fgi_is_pointwise(&args.window) ? XShare::stage_bytes : 0,
+                fgi_is_pointwise(&args.window) ? XShare::stage_bytes
+                : hopper                       ? Gather::band_bytes(args.window, tile_rows)
+                                               : 0,
                 0,
                 0};
     }
@@ -55,19 +57,21 @@ struct Forward {
 
         Tiles tiles(p.schedule, base);
         const auto fetch = [&](int to_stage, int turns_ahead) {
-            if (p.gather.is_needed)
+            if (p.gather.is_needed && !p.gather.in_bands)
                 p.gather.prefetch(p.x.data, tiles.span(turns_ahead));
             else
                 tiles.fetch(
                     to_stage, turns_ahead,
                     [&](uint32_t stage, Span span, Barrier arrival) {
+                        if (p.gather.in_bands)
+                            return p.gather.fetch_band(stage, p.x.data, span, arrival, 0);
                         arrival.announce(XShare::stage_bytes);
                         XShare::fetch(stage, p.boxed_x, span, 0, arrival);
                     },
                     [&](uint32_t stage, Span span) { x_share.fetch(stage, p.x, span); });
         };
         if constexpr (hopper)
-            if (p.schedule.in_bulk && threadIdx.x == 0)
+            if (p.schedule.in_bulk && !p.gather.in_bands && threadIdx.x == 0)
                 p.boxed_x.prepare();
         if (p.gather.is_needed)
             p.gather.tabulate((Gather::Tap *)table, width, 0);
@@ -89,9 +93,11 @@ struct Forward {
         for (; tiles.has_more(); tiles.advance()) {
             const Span span = tiles.span();
             if (p.gather.is_needed) {
-                p.gather(x_tile, ceil_div(in, panel) * panel, (const Gather::Tap *)table, p.x.data, span);
+                const uint16_t *const image = p.gather.in_bands ? p.gather.image_at(tiles.await(), span) : p.x.data;
+                p.gather.by_values(x_tile, ceil_div(in, panel) * panel, (const Gather::Tap *)table, image, span);
             } else {
                 const uint32_t stage = tiles.await();
+                x_share.mend(stage, p.x, span);
                 in_batches<XShare::count>([&](int i) { return x_share.fetched(stage, i); },
                                           [&](int i, const auto &x) {
                                               store_shared(x_share.place(x_tile, i), norm.activate(x, p.activation));
@@ -127,7 +133,7 @@ struct Forward {
             if (count == 0)
                 tally.shift = widen(load_shared<Pack<T, 8>>(z_tile.at(z_tile.offset(0, z_share.column))));
             count += span.count;
-            z_share.store(p.z, span, packs, z_tile);
+            z_share.store(p.z, span, first_out, packs, z_tile);
 #pragma unroll
             for (int i = 0; i < ZShare::count; i++)
                 tally.add(packs[i], z_share.is_inside(span, i));
@@ -145,6 +151,8 @@ struct Forward {
 };
 
 Plan<Problem> forward_plan(const fgi_device *device, const fgi_conv_args &args) {
+    if (!fgi_is_pointwise(&args.window) && !Gather::has_few_channels(args.window))
+        return {};
     return choose_plan<Forward, Problem>(device, args, args.out_channels, fgi_conv_depth(&args));
 }
 
@@ -171,8 +179,10 @@ void fgi_pointwise_forward(fgi_device *device, const fgi_conv_args *args) {
     p.activation = activation_of(args->norm);
     p.gather = Gather(args->window);
     const Grid grid = plan.schedule(device, rows, p.schedule);
-    p.schedule.in_bulk = fgi_cuda_of(device)->hopper && !p.gather.is_needed && p.x.unit == 16;
-    if (p.schedule.in_bulk)
+    const bool hopper = fgi_cuda_of(device)->hopper, in_boxes = hopper && !p.gather.is_needed && p.x.unit == 16;
+    p.gather.choose_way(args->x, plan.tile_rows, hopper);
+    p.schedule.in_bulk = in_boxes || p.gather.in_bands;
+    if (in_boxes)
         p.boxed_x.describe(device, args->x, rows, p.x.width, plan.tile_rows, lesser(plan.width, max_box), false);
     Partials<float> partials(device);
     p.moments = partials.moments(grid.blocks.y, args->out_channels, rows, args->moments);

@@ -23,12 +23,6 @@ struct Matrix {
     }
 };
 
-/* Hides where a value came from, so that it stays in a register and is not computed again for every tile. */
-FGI_DEVICE int kept(int value) {
-    asm volatile("" : "+r"(value));
-    return value;
-}
-
 /* The rows of a tile, of which the last may have fewer */
 struct Span {
     int first, count;
@@ -60,25 +54,57 @@ struct Share {
         return matrix.data + (uint64_t)(unsigned)(span.first + i * step) * (unsigned)matrix.width + (unsigned)in_matrix;
     }
 
-    /* Starts to copy the packs to their slots, with zeros for what lies outside the matrix. */
+    /* 1 if the thread's packs start in the middle of a 4-byte word. They agree, as they lie an even number of rows
+     * apart. */
+    FGI_DEVICE int lag(const Matrix &matrix) const { return ((uintptr_t)matrix.data / 2 + in_matrix) % 2; }
+
+    /* Does pack i end the tile in the middle of a word? The rest of that word may lie past the array. */
+    FGI_DEVICE bool ends_in_word(const Matrix &matrix, Span span, int i) const {
+        const int values = columns + lag(matrix);
+        return first_row + i * step == span.count - 1 && values < 8 && values % 2;
+    }
+
+    /* Starts to copy the packs to their slots, with zeros for what lies outside the matrix. Less than a word cannot be
+     * copied without waiting, so a pack that lags comes with the value before it in the place of its last. */
     FGI_DEVICE void fetch(uint32_t stage, const Matrix &matrix, Span span) const {
 #pragma unroll 1
         for (int i = 0; i < count; i++) {
-            const int wanted = is_inside(span, i) ? columns : 0;
-            const uint16_t *const from = address(matrix, span, i);
+            const int wanted = is_inside(span, i) ? columns + lag(matrix) : 0;
+            const uint16_t *const from = address(matrix, span, i) - lag(matrix);
             auto *const to = (uint16_t *)__cvta_shared_to_generic(slot(stage, i));
             if (matrix.unit == 16) {
                 fgi::stage<16>(to, from, wanted > 0);
-                continue;
+            } else if (matrix.unit == 8) {
+                fgi::stage<8>(to, from, wanted > 0);
+                fgi::stage<8>(to + 4, from + 4, wanted > 4);
+            } else {
+                const int copied = wanted - ends_in_word(matrix, span, i);
+#pragma unroll
+                for (int k = 0; k < 8; k += 2)
+                    stage_part_of_word(slot(stage, i) + 2 * k, from + k, 2 * max(min(copied - k, 2), 0));
             }
+        }
+    }
+
+    /* Once they have come, adds a tile's odd last value, and moves the packs that lag into place. Their own last value
+     * is mostly with the next lane. */
+    FGI_DEVICE void mend(uint32_t stage, const Matrix &matrix, Span span) const {
+        if (matrix.unit > 2)
+            return;
+        const bool has_next = columns > 8 && column + 8 < width && threadIdx.x % 32 < 31;
+        const int shift = 16 * lag(matrix);
 #pragma unroll 1
-            for (int k = 0; k < 8; k += matrix.unit / 2)
-                if (matrix.unit == 8)
-                    fgi::stage<8>(to + k, from + k, k < wanted);
-                else if (matrix.unit == 4)
-                    fgi::stage<4>(to + k, from + k, k < wanted);
-                else
-                    fgi::stage<2>(to + k, from + k, k < wanted);
+        for (int i = 0; i < count; i++) {
+            if (ends_in_word(matrix, span, i))
+                store_shared(slot(stage, i) + 2 * (columns + lag(matrix) - 1),
+                             (uint32_t)address(matrix, span, i)[columns - 1]);
+            const uint4 own = load_shared<uint4>(slot(stage, i));
+            uint32_t last = __shfl_down_sync(~0u, own.x, 1);
+            if (!has_next)
+                last = shift && columns >= 8 && is_inside(span, i) ? address(matrix, span, i)[7] : 0;
+            store_shared(slot(stage, i),
+                         uint4{__funnelshift_r(own.x, own.y, shift), __funnelshift_r(own.y, own.z, shift),
+                               __funnelshift_r(own.z, own.w, shift), __funnelshift_r(own.w, last, shift)});
         }
     }
 
@@ -90,27 +116,34 @@ struct Share {
             matrix.fetch(stage + k * rows * 2, span.first, first_column + k, arrival);
     }
 
-    /* Stores as much of the packs as lies in the matrix. They are also at their places in the tile. */
-    FGI_DEVICE void store(const Matrix &matrix, Span span, const Packs &packs, Tile<rows, width> tile) const {
+    /* Stores as much of the packs as lies in the matrix. If its unit is under 16, they are taken from the tile, which
+     * the whole block must have written. */
+    FGI_DEVICE void store(const Matrix &matrix, Span span, int first_column, const Packs &packs,
+                          Tile<rows, width> tile) const {
         if (matrix.unit == 16) {
 #pragma unroll
             for (int i = 0; i < count; i++)
                 if (is_inside(span, i))
                     store_pack((T *)address(matrix, span, i), packs[i]);
-            return;
+        } else if (matrix.unit == 8) {
+            store_runs<4>(matrix, span, first_column, tile);
+        } else if (matrix.unit == 4) {
+            store_runs<2>(matrix, span, first_column, tile);
+        } else {
+            store_runs<1>(matrix, span, first_column, tile);
         }
+    }
+
+    /* Neighbouring threads take neighbouring runs of N values, so that a warp fills whole sectors. */
+    template <int N>
+    static FGI_DEVICE void store_runs(const Matrix &matrix, Span span, int first_column, Tile<rows, width> tile) {
+        const unsigned across = kept(min(matrix.width - first_column, width) / N), down = threads / across;
+        const unsigned first = threadIdx.x / across, own_column = (threadIdx.x - first * across) * N;
+        uint16_t *to = matrix.data + (int64_t)(span.first + first) * matrix.width + first_column + own_column;
 #pragma unroll 1
-        for (int i = 0; is_inside(span, i); i++) {
-            const auto *const from = (const uint16_t *)__cvta_shared_to_generic(place(tile, i));
-#pragma unroll 1
-            for (int k = 0; k < min(columns, 8); k += matrix.unit / 2)
-                if (matrix.unit == 8)
-                    store_pack(address(matrix, span, i) + k, load_pack<4>(from + k));
-                else if (matrix.unit == 4)
-                    store_pack(address(matrix, span, i) + k, load_pack<2>(from + k));
-                else
-                    address(matrix, span, i)[k] = from[k];
-        }
+        for (int row = first < down ? first : rows; row < span.count; row += down, to += down * matrix.width)
+            store_pack(to,
+                       load_pack<N>((const uint16_t *)__cvta_shared_to_generic(tile.at(tile.offset(row, own_column)))));
     }
 };
 
@@ -194,80 +227,6 @@ FGI_DEVICE void in_batches(Load load, Use use) {
             use(first + i, values[i]);
     }
 }
-
-/* im2col of a few channels, straight into a tile. Bit k of a mask stands for row k of a window, and bit 16 + k for
- * its column k. */
-struct Gather {
-    struct alignas(8) Tap {
-        int offset; /* from the window's corner */
-        unsigned mask;
-    };
-    static constexpr int max_extent = 15;
-    bool is_needed;
-    fgi_window window;
-    Divisor<int> out_width, out_height;
-    uint64_t pace; /* values of x for every 2^16 rows */
-
-    Gather() = default;
-    explicit Gather(const fgi_window &window)
-        : is_needed(!fgi_is_pointwise(&window)), window(window), out_width(window.w.out), out_height(window.h.out),
-          pace((uint64_t)(0x1p16 * fgi_pixels_in(&window) * window.channels / fgi_pixels_out(&window))) {}
-
-    static bool suits(const fgi_window &window) {
-        const auto is_compact = [](const fgi_axis &axis) {
-            return (axis.kernel - 1) * (int64_t)axis.dilation < max_extent && axis.in + axis.padding < 1 << 24;
-        };
-        return window.channels < 8 && is_compact(window.h) && is_compact(window.w);
-    }
-
-    FGI_DEVICE void tabulate(Tap *taps, int width, int first) const {
-        const int channels = (int)window.channels;
-#pragma unroll 1
-        for (int i = threadIdx.x; i < width; i += threads) {
-            const int tap = (first + i) / channels, row = tap / window.w.kernel;
-            const int y = row * window.h.dilation, x = tap % window.w.kernel * window.w.dilation;
-            taps[i] = row < window.h.kernel
-                          ? Tap{(y * (int)window.w.in + x) * channels + (first + i) % channels, 1u << y | 0x10000u << x}
-                          : Tap{0, ~0u};
-        }
-    }
-
-    static FGI_DEVICE unsigned inside(int start, int size) {
-        const int low = min(max(-start, 0), max_extent), high = min(max(size - start, 0), max_extent);
-        return ((1u << high) - 1) >> low << low;
-    }
-
-    /* Brings to L2 the part of x that lies as far along as these rows, which is about what they will read. */
-    FGI_DEVICE void prefetch(const uint16_t *image, Span span) const {
-        if ((int)threadIdx.x < span.count)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(image + ((span.first + threadIdx.x) * pace >> 16)));
-    }
-
-    /* Neighbouring threads take neighbouring pixels, which share cache lines. */
-    template <int rows, int tile_width>
-    FGI_DEVICE void operator()(Tile<rows, tile_width> tile, int columns, const Tap *taps, const uint16_t *image,
-                               Span span) const {
-        const int row = threadIdx.x % rows, height = (int)window.h.in, width = (int)window.w.in;
-        int index = span.first + row;
-        const int x = out_width.split(index) * window.w.stride - window.w.padding;
-        const int y = out_height.split(index) * window.h.stride - window.h.padding;
-        const unsigned outside = row < span.count ? ~(inside(y, height) | inside(x, width) << 16) : ~0u;
-        const uint16_t *const corner = image + (((int64_t)index * height + y) * width + x) * (int)window.channels;
-#pragma unroll 2
-        for (int column = threadIdx.x / rows * 8; column < columns; column += threads / rows * 8) {
-            const Pack<Tap, 8> own = load_pack<8>(taps + column);
-            Pack<uint32_t, 8> values = {};
-#pragma unroll
-            for (int k = 0; k < 8; k++)
-                asm volatile("{ .reg .pred p; .reg .b64 a; setp.eq.b32 p, %1, 0; mad.wide.u32 a, %2, 2, %3;"
-                             "@p ld.global.u16 %0, [a]; }"
-                             : "+r"(values[k])
-                             : "r"(own[k].mask & outside), "r"(own[k].offset), "l"(corner));
-            const auto pair = [&](int k) { return __byte_perm(values[k], values[k + 1], 0x5410); };
-            store_shared(tile.at(tile.offset(row, column)), uint4{pair(0), pair(2), pair(4), pair(6)});
-        }
-    }
-};
 
 } // namespace fgi::pointwise
 #endif

@@ -33,24 +33,6 @@ struct Problem {
     NormSums<float> *norm_sums;
 };
 
-/* With no branch, so that the work on several rows overlaps */
-template <class T>
-FGI_DEVICE void store_if(bool wanted, T *to, const Pack<T, 8> &pack) {
-    const uint4 words = bit_cast<uint4>(pack);
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
-        "l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
-}
-
-/* A place in the ring of stages */
-struct Turn {
-    int stage = 0, lap = 0;
-    FGI_DEVICE void advance() {
-        lap += stage == stages - 1;
-        stage = stage == stages - 1 ? 0 : stage + 1;
-    }
-};
-
 template <class T, bool backward>
 struct Block {
     using Group = Warpgroup<T, true>;
@@ -99,7 +81,7 @@ struct Block {
     }
 
     FGI_DEVICE void fetch() const {
-        Turn turn;
+        Turn<stages> turn;
         for (int row = first_row; row < p.rows; row += row_step)
             for (int k = 0; k < p.depth; k += panel, turn.advance()) {
                 const uint32_t stage = base + turn.stage * stage_bytes;
@@ -116,17 +98,17 @@ struct Block {
     }
 
     /* A fragment's first two pairs are of the same channels, and its last two lie 8 channels on. */
-    FGI_DEVICE uint4 normed(uint4 fragment, int k) const {
+    FGI_DEVICE Lines norm_at(int k) const {
         const Pack<float, 4> near = load_pack<4>(&table()[k / 2 + lane % 4][0]);
         const Pack<float, 4> far = load_pack<4>(&table()[k / 2 + lane % 4 + 4][0]);
-        const Lines norm = {{near[0], near[1], near[0], near[1], far[0], far[1], far[0], far[1]},
-                            {near[2], near[3], near[2], near[3], far[2], far[3], far[2], far[3]}};
-        return bit_cast<uint4>(norm.activate(bit_cast<Pack<T, 8>>(fragment), p.activation));
+        return {{near[0], near[1], near[0], near[1], far[0], far[1], far[0], far[1]},
+                {near[2], near[3], near[2], near[3], far[2], far[3], far[2], far[3]}};
     }
 
+    /* Starting a product holds a warp up, so in forward the loads for the next one start before it. */
     FGI_DEVICE void multiply() const {
         const int own_row = threadIdx.x / 32 * 16;
-        Turn turn;
+        Turn<stages> turn;
         for (int row = first_row, tile = 0; row < p.rows; row += row_step, tile++) {
             Sums<panel> c[panels] = {};
             pin(c);
@@ -134,14 +116,22 @@ struct Block {
 #pragma unroll 1
             for (int k = 0; k < p.depth; k += panel, previous = turn.stage, turn.advance()) {
                 const uint32_t stage = base + turn.stage * stage_bytes;
+                Lines norm = backward ? Lines{} : norm_at(k);
                 filled[turn.stage].await(turn.lap);
+                uint4 next = load_fragment<ALONG_ROW>(stage, own_row);
 #pragma unroll
                 for (int step = 0; step < panel; step += 16) {
-                    const uint4 a = load_fragment<ALONG_ROW>(stage + step * 2, own_row);
+                    const uint4 a = backward ? next : norm.activate<T>(next, p.activation);
+                    const bool has_next = step + 16 < panel;
+                    if (!backward && has_next) {
+                        next = load_fragment<ALONG_ROW>(stage + (step + 16) * 2, own_row);
+                        norm = norm_at(k + step + 16);
+                    }
                     Group::template multiply<backward ? DOWN_COLUMN : ALONG_ROW>(
-                        c, backward ? a : normed(a, k + step), stage + a_bytes + step * (backward ? 128 : 2),
-                        panel_bytes);
+                        c, a, stage + a_bytes + step * (backward ? 128 : 2), panel_bytes);
                     Group::template await<1>();
+                    if (backward && has_next)
+                        next = load_fragment<ALONG_ROW>(stage + (step + 16) * 2, own_row);
                     if (step == 0 && k > 0)
                         emptied[previous].arrive_as_warp();
                 }
@@ -217,24 +207,17 @@ struct Block {
         constexpr int batch = 4;
         using Batch = Pack<Pack<T, 8>, batch>;
         const int channel = min(own_column(), p.columns - 8);
-        Lines norm;
-#pragma unroll
-        for (int k = 0; k < 8; k++) {
-            const auto affine = Affine<float>::of(p.norm, channel + k);
-            norm.scale[k] = affine.scale;
-            norm.shift[k] = affine.shift();
-        }
+        const Lines norm = Lines::of(p.norm, channel);
         NormTally tally = {};
         for (int row = first_row + own_warp() * warp_rows, tile = 0; first_row + tile * row_step < p.rows;
              row += row_step, tile++) {
             const int rows = own_rows(row);
             const int64_t start = (int64_t)row * p.columns + own_column();
             const auto load_x = [&](int first) {
-                Batch x = {};
+                Batch x;
 #pragma unroll
                 for (int i = 0; i < batch; i++)
-                    if (first + i < rows)
-                        x[i] = load_pack<8>((const T *)p.x + start + (first + i) * p.columns);
+                    x[i] = load_if(first + i < rows, (const T *)p.x + start + (first + i) * p.columns);
                 return x;
             };
             /* Outside the matrix the products and x are zero, so only the stores need a test. */
@@ -244,11 +227,15 @@ struct Block {
                 for (int i = 0; i < batch; i++)
                     dx[i] = product(first + i);
 #pragma unroll
-                for (int i = 0; i < batch; i++) {
-                    const int64_t at = start + (first + i) * p.columns;
-                    store_if(p.normed && first + i < rows, (T *)p.normed + at, norm.activate(x[i], p.activation));
-                    store_if(first + i < rows, (T *)p.c + at, tally.add(dx[i], x[i], norm, p.activation));
-                }
+                for (int i = 0; i < batch; i++)
+                    store_if(first + i < rows, (T *)p.c + start + (first + i) * p.columns,
+                             tally.add(dx[i], x[i], norm, p.activation));
+                if (!p.normed)
+                    return;
+#pragma unroll
+                for (int i = 0; i < batch; i++)
+                    store_if(first + i < rows, (T *)p.normed + start + (first + i) * p.columns,
+                             norm.activate(x[i], p.activation));
             };
             for (int i = lane % 4; i < rows; i += 4)
                 asm volatile("prefetch.global.L2 [%0];" ::"l"((const T *)p.x + start + i * p.columns));
@@ -314,13 +301,19 @@ bool run(fgi_device *device, const fgi_conv_args &args, const void *a, void *c, 
 using namespace fgi;
 using namespace fgi::pointwise;
 
+bool fgi_wide_pointwise_is_possible(const fgi_device *device, const fgi_conv_args *args) {
+    const int64_t in = args->window.channels, out = args->out_channels;
+    return fgi_cuda_of(device)->hopper && fg_dtype_size(args->dtype) == 2 && args->groups == 1 &&
+           fgi_is_pointwise(&args->window) && in % 8 == 0 && out % 8 == 0 && greater(in, out) < 1 << 20 &&
+           fgi_pixels_out(&args->window) < 1 << 30;
+}
+
 /* With nothing to fuse, or too few tiles to fill the GPU, cuBLAS is better. */
 bool fgi_wide_pointwise_suits(fgi_device *device, const fgi_conv_args *args, bool backward) {
     const fgi_cuda_state &cuda = *fgi_cuda_of(device);
     const int64_t in = args->window.channels, out = args->out_channels, rows = fgi_pixels_out(&args->window);
     const int64_t columns = backward ? in : out;
-    if (!cuda.hopper || fg_dtype_size(args->dtype) != 2 || args->groups != 1 || !fgi_is_pointwise(&args->window) ||
-        in % 8 != 0 || out % 8 != 0 || greater(in, out) >= 1 << 20 || rows >= 1 << 30)
+    if (!fgi_wide_pointwise_is_possible(device, args))
         return false;
     const bool fuses = backward ? args->norm.mean != nullptr
                                 : (args->norm.mean || args->moments.mean) && !args->bias && in <= max_depth;

@@ -30,6 +30,11 @@ FGI_DEVICE void stage(void *to, const void *from, bool wanted) {
     *static_cast<Bits<bytes> *>(to) = wanted ? *static_cast<const Bits<bytes> *>(from) : Bits<bytes>{};
 }
 
+/* Copies the first 0, 2 or 4 bytes of a word, and zeros for the rest. From sm_80 on. */
+FGI_DEVICE void stage_part_of_word(uint32_t to, const void *from, int bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 /* Ends a group of the thread's copies. */
 FGI_DEVICE void end_stage() {
 #if __CUDA_ARCH__ >= 800

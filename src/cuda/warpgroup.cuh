@@ -21,6 +21,12 @@
 
 namespace fgi {
 
+/* Hides where a value came from, so that it stays in a register and is not computed again for every tile. */
+FGI_DEVICE int kept(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 FGI_DEVICE uint32_t swizzle(uint32_t address) {
     return address ^ (address >> 3 & 0x70);
 }
@@ -71,22 +77,34 @@ FGI_DEVICE void store_shared(uint32_t address, const Value &value) {
 /* Which way the sum runs through an operand's tile */
 enum Depth { ALONG_ROW, DOWN_COLUMN };
 
-/* Rows or columns [first, first + 16) of an operand, as four 8x8 matrices: the first two are depths 0 to 7. */
+/* A fragment is rows or columns [first, first + 16) of an operand, as four 8x8 matrices: the first two are depths 0
+ * to 7. Each lane gives the address of one of their lines. */
 template <Depth depth>
-FGI_DEVICE uint4 load_fragment(uint32_t corner, int first) {
+FGI_DEVICE uint32_t fragment_address(uint32_t corner, int first) {
     const int lane = threadIdx.x % 32, line = lane % 8, across = first + (lane & 8), deep = lane / 16 * 8;
+    return swizzle(depth == ALONG_ROW ? corner + (across + line) * 128 + deep * 2
+                                      : corner + (deep + line) * 128 + across * 2);
+}
+
+template <Depth depth>
+FGI_DEVICE uint4 load_matrices(uint32_t address) {
     uint4 f;
     if constexpr (depth == ALONG_ROW)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
-                     : "r"(swizzle(corner + (across + line) * 128 + deep * 2))
+                     : "r"(address)
                      : "memory");
     else
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)
-                     : "r"(swizzle(corner + (deep + line) * 128 + across * 2))
+                     : "r"(address)
                      : "memory");
     return f;
+}
+
+template <Depth depth>
+FGI_DEVICE uint4 load_fragment(uint32_t corner, int first) {
+    return load_matrices<depth>(fragment_address<depth>(corner, first));
 }
 
 /* A warpgroup's sums [64, N]. Values 2i and 2i + 1 of a thread are neighbours, at row(i) and column(i). */
@@ -146,7 +164,18 @@ struct Warpgroup {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
         for (int i = 0; i < panels; i++)
-            multiply_registers<b_depth>(sums[i].values, a, descriptor(b, i * b_step));
+            multiply_registers<b_depth, 64>(sums[i].values, a, descriptor(b, i * b_step));
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+
+    /* Starts sums[i] += a[i] [64, 16] * b [16, 128], with a in registers. The depth of b runs down its columns, and its
+     * two panels lie `b_step` apart. */
+    static FGI_DEVICE void multiply(Sums<128> (&sums)[2], const uint4 (&a)[2], uint32_t b, int b_step) {
+        static_assert(hopper);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            multiply_registers<DOWN_COLUMN, 128>(sums[i].values, a[i], descriptor(b, 0, b_step));
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
@@ -159,8 +188,8 @@ struct Warpgroup {
 
   private:
     /* The 128-byte swizzle, with 1,024 bytes from eight rows to the next eight */
-    static FGI_DEVICE uint64_t descriptor(uint32_t corner, int offset) {
-        return 0x4000004000000000 | (corner / 16 + offset / 16 + 0x10000);
+    static FGI_DEVICE uint64_t descriptor(uint32_t corner, int offset, int panel_step = 16) {
+        return 0x4000004000000000 | (corner / 16 + offset / 16 + panel_step / 16 * 0x10000);
     }
 
     // clang-format off
@@ -171,10 +200,14 @@ struct Warpgroup {
 #define FGI_FIRST_8 "{%0, %1, %2, %3, %4, %5, %6, %7"
 #define FGI_FIRST_16 FGI_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FGI_FIRST_32 FGI_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FGI_SUMS_64 FGI_SUMS_32, FGI_SUMS_16(32), FGI_SUMS_16(48)
+#define FGI_FIRST_64 FGI_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+                     ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FGI_TYPED_ASM(before, ...) \
     if constexpr (std::is_same_v<T, f16>) asm volatile(before ".f16.f16" __VA_ARGS__); \
     else asm volatile(before ".bf16.bf16" __VA_ARGS__)
 #define FGI_WGMMA_OF(n, ...) FGI_TYPED_ASM("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32", " " __VA_ARGS__)
+#define FGI_FRAGMENT "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(b_depth))
 #define FGI_TILES "l"(a), "l"(b), "n"(int(a_depth)), "n"(int(b_depth))
 
     template <Depth a_depth, Depth b_depth, int N>
@@ -189,10 +222,14 @@ struct Warpgroup {
         }
     }
 
-    template <Depth b_depth>
+    template <Depth b_depth, int N>
     static FGI_DEVICE void multiply_registers(float *d, uint4 a, uint64_t b) {
-        FGI_WGMMA_OF(64, FGI_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
-                     : FGI_SUMS_32 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(b_depth)));
+        if constexpr (N == 64) {
+            FGI_WGMMA_OF(64, FGI_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;" : FGI_SUMS_32 : FGI_FRAGMENT);
+        } else {
+            static_assert(N == 128);
+            FGI_WGMMA_OF(128, FGI_FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69;" : FGI_SUMS_64 : FGI_FRAGMENT);
+        }
     }
 
     static FGI_DEVICE void mma(float *d, uint4 a, uint32_t b_near, uint32_t b_far) {

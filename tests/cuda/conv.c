@@ -33,9 +33,36 @@ Test(cuda, conv_of_many_weights) {
         "conv2d_fused x=3,648,37,41 out=264 kernel=1 measure",
         "conv2d_fused x=5,520,37,37 out=136 kernel=1 norm relu bias",
         "conv2d_fused x=6,32,37,37 out=392 kernel=1 norm relu bias",
+        "conv2d_fused x=10,200,37,37 out=520 kernel=1 measure constant=0",
+        "conv2d_fused x=7,392,37,35 out=392 kernel=1 norm relu measure",
     };
     for (size_t i = 0; i < COUNT(cases); i++)
         expect_agreement("bf16,f16", NULL, cases[i]);
+}
+
+/* Bands that cross images, skip rows or start inside a pack, and windows whose channels fill packs */
+Test(cuda, conv_of_gathered_rows) {
+    static const char *const cases[] = {
+        "conv2d_fused x=40,3,9,7 out=24 kernel=3 stride=2 padding=2 measure constant=0",
+        "conv2d_fused x=64,5,14,3 out=16 kernel=2,3 stride=5,1 padding=0,1 measure constant=0",
+        "conv2d_fused x=8,3,101,131 out=40 kernel=5,3 dilation=3,1 padding=6,1 measure constant=0",
+        "conv2d_fused x=24,24,41,39 out=32 kernel=3,5 stride=1,2 padding=1,2 norm relu measure",
+        "conv2d_fused x=5,72,23,21 out=56 kernel=3 dilation=2 padding=2 measure constant=0",
+    };
+    for (size_t i = 0; i < COUNT(cases); i++)
+        expect_agreement("bf16,f16", NULL, cases[i]);
+}
+
+/* Groups that become one, groups that become fewer, and groups that stay */
+Test(cuda, conv_of_merged_groups) {
+    static const char *const cases[] = {
+        "conv2d_fused x=2,64,13,12 groups=16 kernel=3 padding=1 norm relu measure",
+        "conv2d_fused x=2,384,9,8 out=192 groups=24 kernel=3 padding=1 bias",
+        "conv2d_fused x=2,120,9,8 out=240 groups=3 kernel=1 norm relu measure",
+        "conv2d_fused x=2,320,9,8 groups=5 kernel=3 stride=2",
+    };
+    for (size_t i = 0; i < COUNT(cases); i++)
+        expect_agreement("f32,tf32,bf16", NULL, cases[i]);
 }
 
 /* The columns of a batch, those of one image, and Winograd's transforms outgrow the workspace. */
