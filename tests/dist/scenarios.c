@@ -338,6 +338,13 @@ int MPI_Test(MPI_Request *request, int *ended, MPI_Status *about) {
     return status;
 }
 
+/* A stuck rank listens for the wrong tag: else it could hear of an error, and answer, before its context is open. */
+static bool stuck;
+
+int MPI_Irecv(void *to, int count, MPI_Datatype type, int source, int tag, MPI_Comm comm, MPI_Request *request) {
+    return PMPI_Irecv(to, count, type, source, tag + stuck, comm, request);
+}
+
 static fg_tensor dawdle(fg_tensor gradient, void *user) {
     (void)gradient, (void)user;
     ended_in_backward = newest_has_ended;
@@ -457,12 +464,13 @@ int main(int argc, char **argv) {
         SCENARIO(ranks_that_disagree_are_refused),
     };
     device = argc > 1 ? argv[1] : "cpu";
+    stuck = argc > 2;
     setvbuf(stdout, NULL, _IOLBF, 0);
     MPI_Init(NULL, NULL);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &rank_count);
     fg_context *fg = open_rank(FG_SINGLE, 0);
-    if (argc > 2)
+    if (stuck)
         sleep(60);
     if (rank == 0)
         printf("%s\n", fg_device_name(fg));
