@@ -217,7 +217,8 @@ def cpu_step(model: str, programs: Programs) -> Iterator[Figure]:
     )
     goal = target if len(os.sched_getaffinity(0)) < MANY_CORES else 1
     yield Figure(STEPS, what, ours, theirs, "PyTorch, eager", times_less=goal)
-    peak, gflop = programs.limits("peak")[0]["peak_gflops"], programs.peer(f"time_cpu.py arithmetic {size}")[0]["gflop"]
+    peak = max(programs.limits("peak")[0]["peak_gflops"] for _ in range(3 * programs.rounds))
+    gflop = programs.peer(f"time_cpu.py arithmetic {size}")[0]["gflop"]
     yield Figure(MORE, what, ours, 1e3 * gflop / peak, f"the cores' peak of {peak:.0f} GFLOP/s")
 
 
