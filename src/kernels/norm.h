@@ -18,7 +18,7 @@ FGI_BEGIN_DECLS
  * and *batches, if set, goes up by one.
  *
  * Backward adds the moments' gradients (both set, or both NULL) to dz as it loads it. z's total gradient is
- *     dz + (d_mean + 2 * d_variance * (z - mean)) / rows
+ *     (dz + (d_mean + 2 * d_variance * (z - mean)) / rows) * factor
  * In a 16-bit type the second term is often under half an ulp of dz, which is on the type's grid already. Rounding
  * the sum to the nearest would drop it in every row, so a kernel that rounds it must take it off the grid first. */
 typedef struct {
@@ -27,6 +27,7 @@ typedef struct {
     int64_t *batches;
     double momentum;
     const void *d_mean, *d_variance;
+    const void *factor; /* NULL for 1. It comes only with d_mean and dz, from a reader that left it out (see below). */
 } fgi_moments;
 
 /* One channel's running statistics. Loading them is a step of its own, so that a GPU can start it early. */
@@ -66,14 +67,18 @@ FGI_INLINE void fgi_update_running(const fgi_moments *m, fg_dtype wide, int64_t 
  *     d_mean = -s1 * weight * r    d_variance = -s2 * weight * r^3 / 2
  * The four vector gradients are all set or all NULL; if they are set, so is dx.
  *
- * When x has a second reader, that one's gradients may be there already. With `adds`, which only conv_backward and
- * norm_mean_backward take, dx and the vector gradients are added to in place. There need not be a norm for that. */
+ * When x has a second reader, that one's gradients may be there already. With `adds`, dx and the vector gradients are
+ * added to in place. There need not be a norm for that.
+ *
+ * dx, d_mean and d_variance share the factor weight * r. With `factor`, which only affine_act_backward takes, they all
+ * go without it, and it is written there for the writer's half to apply. dx is then just h. */
 typedef struct {
     const void *mean, *variance, *weight, *bias; /* all set, or all NULL: x is taken as it is */
     double epsilon;
     fgi_activation activation;
     void *d_mean, *d_variance, *d_weight, *d_bias;
     bool adds;
+    void *factor;
 } fgi_norm;
 
 /* A factor for each image and channel, such as squeeze-and-excite's gate, a layer scale or drop-path's mask. Row i
@@ -103,8 +108,11 @@ FGI_KERNEL(moments_backward, fgi_moments_args);
  * in which the gate and the residual's norm may be missing. That norm has no activation.
  *
  * With a residual, backward gets y for a clamp with bounds, whose slope that tells, and the residual for a smooth
- * activation or if it has a norm. It always writes dx. With k the gradient of the sum, h = k * gate, and k is also the
- * `h` of the residual's norm; without that norm, d_residual = k.
+ * activation or if it has a norm. With k the gradient of the sum, h = k * gate, and k is also the `h` of the residual's
+ * norm; without that norm, d_residual = k. dx or d_residual may be dy itself. `adds` comes with no residual or `split`.
+ *
+ * norm.factor comes with a clamp and no gate, and then the residual's norm has a factor too. dx is NULL, and
+ * d_residual, if it is set, gets k for both terms. Otherwise backward always writes dx.
  *
  * With `split` there is no residual, gate or activation. y and dy are then [rows, 2, channels], NCReLU's two halves
  * of u (kernels/ncrelu.h), and h is their merge by the signs of u. */
@@ -120,10 +128,13 @@ typedef struct {
     bool has_residual;
     fgi_gate gate;
     fgi_norm residual_norm;
+    void *stash; /* as in conv.h: affine_act_stash_bytes of it, or NULL */
 } fgi_affine_act_args;
 
 FGI_KERNEL(affine_act_forward, fgi_affine_act_args);
 FGI_KERNEL(affine_act_backward, fgi_affine_act_args);
+size_t fgi_cpu_affine_act_stash_bytes(fgi_device *device, const fgi_affine_act_args *args);
+size_t fgi_cuda_affine_act_stash_bytes(fgi_device *device, const fgi_affine_act_args *args);
 
 /* y = the mean of activation(u) over each image's pixels. There is always a norm, and backward always writes dx. */
 typedef struct {

@@ -3,7 +3,7 @@
 #ifndef FGI_KERNELS_POOL_H
 #define FGI_KERNELS_POOL_H
 
-#include "kernel.h"
+#include "norm.h"
 
 FGI_BEGIN_DECLS
 
@@ -27,6 +27,14 @@ typedef struct {
     void *to;
     void *choice;         /* [N, H', W', C] */
     fg_dtype choice_type; /* FG_U8 for up to 256 taps, else FG_I64 */
+
+    /* A max pool and its adjoint can carry batch norm's halves:
+     *     y = max_pool(norm(x)),  and the moments of y
+     * norm(x) is rounded to dtype before it is compared. Among the taps that a clamp takes to one of its bounds any may
+     * be chosen, since none has a gradient. In unpool, `from` is dy and `to` is dx, which takes norm.adds. */
+    fgi_norm norm;
+    fgi_moments moments; /* with no factor */
+    const void *x, *y;   /* for unpool: x if it has a norm, and y with the moments' gradients */
 } fgi_pool_args;
 
 FGI_KERNEL(pool, fgi_pool_args);
