@@ -9,6 +9,8 @@
 #include "cases.h"
 
 static fg_tensor activate(const op_case *c, fg_tensor x) {
+    if (c->activation == FG_NCRELU)
+        return fg_ncrelu(x);
     for (size_t i = 0; i < case_activation_count(); i++) {
         const case_op *op = case_activation_at(i);
         if (op->activation == c->activation)

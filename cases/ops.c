@@ -68,7 +68,8 @@ static void group_norm_inputs(op_case *c) {
 }
 
 static void grouped_inputs(op_case *c, int64_t groups) {
-    const int64_t out = along(c->out, 0, c->x.dims[1]), depth = c->x.dims[1] / (groups > 0 ? groups : 1);
+    const int64_t in = c->x.dims[1] * (c->activation == FG_NCRELU ? 2 : 1);
+    const int64_t out = along(c->out, 0, c->x.dims[1]), depth = in / (groups > 0 ? groups : 1);
     const int64_t kh = along(c->kernel, 0, 1), kw = along(c->kernel, 1, 1);
     c->in[CASE_Y] = input(CASE_CENTRED, FG_SHAPE(out, depth, kh, kw), 1 / sqrt((double)(depth * kh * kw)));
     add_bias(c, out);

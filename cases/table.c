@@ -181,6 +181,10 @@ static const char *const small[] = {
     "chain x=2,8,2,2 out=8 kernel=1 twice measure",
     "chain x=1,3,4,3 out=2 kernel=3 stride=2 padding=1 twice",
     "chain x=1,8,3,2 groups=8 kernel=3 padding=1 norm relu twice",
+    "chain x=2,3,3,2 out=4 kernel=3 padding=1 norm ncrelu twice measure",
+    "chain x=1,4,3,4 out=8 kernel=2 stride=2 norm ncrelu constant=1",
+    "chain x=1,4,3,4 out=8 kernel=3 padding=1 norm ncrelu constant=0,3,4,5,6",
+    "chain x=2,2,2,2 out=4 groups=2 kernel=3 padding=1 norm ncrelu",
 };
 
 /* Each of these comes with every activation. p and slope are a leaky ReLU's. */
@@ -293,6 +297,8 @@ static const char *const layers[] = {
     "chain x=2,64,15,14 out=128 kernel=1 stride=2 twice measure",
     "chain x=2,64,14,14 out=64 kernel=3 padding=1 twice measure",
     "chain x=2,32,15,14 out=48 kernel=3 stride=2 padding=1 norm relu twice",
+    "chain x=2,64,16,16 out=64 kernel=3 padding=1 norm ncrelu measure",
+    "chain x=3,17,15,14 out=20 kernel=3 stride=2 padding=1 norm ncrelu twice",
     "chain x=2,96,14,13 groups=96 kernel=7 padding=3 twice",
     "chain x=2,40,14,13 groups=40 kernel=3 stride=2 padding=1 norm @ twice measure",
     "layer_norm x=2,96,13,11 axes=1 bias",

@@ -1,6 +1,6 @@
 /* DiracNet's weight. Weights are few beside activations, so these loops serve every kernel set. */
+#include "kernels/dirac.h"
 #include "element.h"
-#include "kernels.h"
 #include "threads.h"
 
 static int64_t filter_size(const fgi_dirac_args *a) {

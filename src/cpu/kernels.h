@@ -5,7 +5,6 @@
 #include "bf16/unit.h"
 #include "kernels/conv.h"
 #include "kernels/cross_entropy.h"
-#include "kernels/dirac.h"
 #include "kernels/im2col.h"
 #include "kernels/involution.h"
 #include "kernels/layer_norm.h"
@@ -27,10 +26,9 @@ typedef struct {
     double first_correction, second_correction; /* AdamW's 1 - beta^t */
 } fgi_update_args;
 
-/* ROW(entry point, family): the kernels that every set has. */
-#define FGI_CPU_KERNELS(ROW)                                                                                           \
-    ROW(conv_forward, conv)                                                                                            \
-    ROW(conv_backward, conv)                                                                                           \
+/* ROW(entry point, family): the kernels that every set has. Those of the second list are entered directly. */
+#define FGI_CPU_KERNELS(ROW) ROW(conv_forward, conv) ROW(conv_backward, conv) FGI_CPU_DIRECT_KERNELS(ROW)
+#define FGI_CPU_DIRECT_KERNELS(ROW)                                                                                    \
     ROW(moments_forward, moments)                                                                                      \
     ROW(moments_backward, moments)                                                                                     \
     ROW(affine_act_forward, affine_act)                                                                                \

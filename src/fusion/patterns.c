@@ -143,13 +143,17 @@ static bool takes_gate(const fgi_conv_attrs *conv) {
     return conv->form.groups == 1 && fgi_is_pointwise(&conv->form.window);
 }
 
+static bool takes_ncrelu(const fgi_conv_attrs *conv) {
+    return conv->form.groups == 1 && !fgi_is_pointwise(&conv->form.window);
+}
+
 static bool fits_on_load(const fgi_chain *chain) {
     const normed norm = norm_of(chain);
     const fgi_call *last = chain->calls[0];
     const fgi_tensor *z = norm.call->operands[FGI_X];
     /* A clamp costs next to nothing, but a smooth activation is not worked out for one reader after another. */
     const bool is_repeated = norm.last_step->loaded && !fgi_class_of(norm.attrs.activation.kind).is_clamp;
-    return !is_repeated && has_one_activation(&norm) && !is_ncrelu(&norm) &&
+    return !is_repeated && has_one_activation(&norm) && (!is_ncrelu(&norm) || takes_ncrelu(last->attrs)) &&
            (!norm.gates[0] || takes_gate(last->attrs)) &&
            z->dtype == last->result->dtype && /* else z must be normalised before it is rounded to 16 bits */
            (last->kind == FGI_LINEAR_OP ? z->shape.rank == 2 : norm.same_shape);

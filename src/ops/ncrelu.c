@@ -64,8 +64,7 @@ fg_tensor fg_ncrelu(fg_tensor x) {
                            .shape = tensor->shape,
                            .layout = FG_CHANNELS_LAST};
     request.shape.dims[1] *= 2;
-    const fg_tensor y = fgi_defer(&request);
-    return fgi_argument(x.context, "ncrelu", "the result", y) ? y : fgi_failed(x.context); /* nothing can extend it */
+    return fgi_defer(&request);
 }
 
 fg_tensor fgi_ncrelu_grad(fg_tensor g, fg_tensor x) {

@@ -128,6 +128,8 @@ static fg_module *layer_of(fg_context *fg, char letter, fg_tensor (*activation)(
     case 'g': return fg_nn_adaptive_avg_pool(fg, 1, 1);
     case 'e': return fg_nn_function(fg, "excite", excite_by_hand);
     case 's': return fg_nn_layer_scale(fg, 4, 0.5);
+    case 'D': return fg_nn_dirac(fg, 4, 4, window, FG_DIRAC(.ncrelu = true, .batch_norm = true));
+    case 'I': return fg_nn_dirac(fg, 4, 4, FG_WINDOW(.kernel = 1), FG_DIRAC(.ncrelu = true));
     case 'x': return fg_nn_drop_path(fg, 0.25);
     case 'R': return fg_nn_residual(fg, layers_of(fg, "cnx", NULL), layers_of(fg, "1n", NULL), FG_IDENTITY);
     case 'S': return fg_nn_residual(fg, layers_of(fg, "cs", NULL), NULL, FG_IDENTITY);
@@ -187,6 +189,8 @@ DeviceTest(patterns, every_activation_fuses_after_a_norm_or_a_bias) {
         {"Ra", "conv2d* conv2d_1x1* affine_act* "},
         {"Sa", "reshape conv2d affine_act* "},
         {"Na", "reshape conv2d mul affine_act* "},
+        {"cnDDac", "conv2d* dirac_weight* conv2d* dirac_weight* conv2d* conv2d* "},
+        {"bDI", "conv2d dirac_weight* conv2d* dirac_weight* affine_act* conv2d_1x1 "},
     };
     fg_context *wide = open_beside(fg, FG_CONTEXT(.precision = FG_DOUBLE));
     for (size_t row = 0; row < COUNT(rows); row++)

@@ -112,13 +112,24 @@ static void normalise(program *p) {
     }
 }
 
+/* NCReLU doubles the channels, so a convolution or a slice follows at once. */
+static fg_tensor ncrelu_and_back(program *p, fg_tensor x) {
+    const fg_tensor halves = fg_ncrelu(x);
+    if (p->shape.rank != 4 || one_in(p, 4))
+        return fg_slice(halves, 1, 1, INT64_MAX, 2);
+    const fg_tensor weight = fg_module_tensor(layer(p, "dense"), "weight");
+    const fg_tensor y =
+        fg_conv2d(halves, fg_concat(2, (fg_tensor[]){weight, fg_sin(weight)}, 1), FG_NONE, FG_WINDOW(.padding = 1));
+    if (one_in(p, 3))
+        p->kept[p->kept_count++] = fg_keep(halves);
+    return y;
+}
+
 static void activate(program *p) {
     static fg_tensor (*const functions[])(fg_tensor x) = {fg_relu, fg_relu6, fg_silu, fg_hard_swish, fg_gelu, fg_tanh};
     const fg_tensor x = operand(p);
-    const int which = below(p, COUNT(functions) + 2);
-    add_value(p, which == 0   ? fg_leaky_relu(x, 0.2)
-                 : which == 1 ? fg_slice(fg_ncrelu(x), 1, 1, INT64_MAX, 2)
-                              : functions[which - 2](x));
+    const int which = below(p, COUNT(functions) + 3);
+    add_value(p, which == 0 ? fg_leaky_relu(x, 0.2) : which < 3 ? ncrelu_and_back(p, x) : functions[which - 3](x));
 }
 
 static void combine(program *p) {

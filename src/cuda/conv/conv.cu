@@ -91,25 +91,16 @@ void *scratch_like_z(fgi_device *device, const fgi_conv_args &args) {
 
 /* This and apply_norm write to `to`, or to scratch memory if that is NULL. */
 const void *round_weight(fgi_device *device, const fgi_conv_args &args, void *to) {
+    if (args.rounded_weight)
+        return args.rounded_weight;
     const int64_t count = args.out_channels * fgi_conv_depth(&args);
     to = to ? to : scratch<uint16_t>(device, count);
     fgi_convert(device, args.dtype, to, FG_F32, args.weight, count);
     return to;
 }
 
-fgi_affine_act_args norm_pass(const fgi_conv_args &args) {
-    fgi_affine_act_args pass = {};
-    pass.dtype = args.dtype;
-    pass.rows = fgi_pixels_in(&args.window);
-    pass.channels = args.window.channels;
-    pass.x = args.x;
-    pass.norm = args.norm;
-    pass.gate = args.gate;
-    return pass;
-}
-
 const void *apply_norm(fgi_device *device, const fgi_conv_args &args, void *to) {
-    fgi_affine_act_args pass = norm_pass(args);
+    fgi_affine_act_args pass = fgi_conv_norm_pass(&args);
     pass.y = to ? to : scratch_like_x(device, args);
     fgi_cuda_affine_act_forward(device, &pass);
     return pass.y;
@@ -160,7 +151,7 @@ void forward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args 
 void backward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args &args) {
     const Stash stash(args, plan.stash);
     fgi_conv_args inner = args;
-    if (args.dx && args.norm.adds && !plan.dx.adds)
+    if (args.dx && ((args.norm.adds && !plan.dx.adds) || (plan.norm_pass && fgi_conv_splits(&args))))
         inner.dx = scratch_like_x(device, args);
     if (!args.norm.mean) /* otherwise it also speaks of the norm's gradients */
         inner.norm.adds = plan.dx.adds;
@@ -204,7 +195,7 @@ void backward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args
     if (inner.dx || inner.d_weight)
         run_with_planned_channels(device, plan, inner);
     if (plan.norm_pass && args.dx) {
-        fgi_affine_act_args pass = norm_pass(args);
+        fgi_affine_act_args pass = fgi_conv_norm_pass(&args);
         pass.dy = kernels_dx;
         pass.dx = args.dx;
         fgi_cuda_affine_act_backward(device, &pass);
@@ -232,6 +223,12 @@ size_t fgi_cuda_conv_stash_bytes(fgi_device *device, const fgi_conv_args *args) 
     const fgi_card card = card_of(device);
     const fgi_conv_stash stash = fgi_plan_conv_forward(args, &card).stash;
     return stash.weight_bytes + stash.input_bytes;
+}
+
+bool fgi_cuda_conv_rounds_weight(fgi_device *device, const fgi_conv_args *args) {
+    const fgi_card card = card_of(device);
+    const fgi_conv_plan plan = fgi_plan_conv_forward(args, &card);
+    return plan.rounds_weight && plan.groups == args->groups;
 }
 
 void fgi_cuda_conv_forward(fgi_device *device, const fgi_conv_args *args) {

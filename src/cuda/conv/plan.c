@@ -411,10 +411,11 @@ static fgi_conv_stash stash_layout(const fgi_conv_args *args, const fgi_card *ca
                                 .gate = {moved_to_scratch(args->gate.values), args->gate.pixels, NULL}};
     fgi_conv_args back = bare;
     back.dx = scratch();
-    const int64_t weight = element_bytes(args) == 2 ? args->out_channels * fgi_conv_depth(args) * 2 : 0;
+    const bool keeps_weight = element_bytes(args) == 2 && !args->rounded_weight;
+    const int64_t weight = keeps_weight ? args->out_channels * fgi_conv_depth(args) * 2 : 0;
     const int64_t input = fgi_pixels_in(&args->window) * args->window.channels * element_bytes(args);
-    const bool keeps_input =
-        args->norm.mean && input < STASH_LIMIT && !wide(&bare, card, false).method && !fused(&back, card, true).method;
+    const bool keeps_input = args->norm.mean && (input < STASH_LIMIT || fgi_conv_splits(args)) &&
+                             !wide(&bare, card, false).method && !fused(&back, card, true).method;
     return (fgi_conv_stash){(size_t)round_up(weight, 256), keeps_input ? (size_t)round_up(input, 256) : 0};
 }
 

@@ -28,12 +28,19 @@ static void launch_partial(fg_context *fg, const fgi_bilinear *form, void *const
     FGI_LAUNCH(fg, conv_backward, &args);
 }
 
+/* A pass takes NCReLU as its `split`, and a convolution as the activation. */
+static fgi_norm norm_of(const fg_tensor in[], const fgi_conv_attrs *conv) {
+    fgi_norm norm = fgi_norm_of(in, &conv->norm);
+    norm.activation = conv->norm.activation;
+    return norm;
+}
+
 static void conv_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
     const fgi_conv_attrs *conv = attrs;
     fg_context *fg = node->context;
     fgi_conv_args args = geometry(&conv->form);
     args.x = fgi_in(in[FGI_X], FG_CHANNELS_LAST);
-    args.norm = fgi_norm_of(in, &conv->norm);
+    args.norm = norm_of(in, conv);
     const fg_tensor gate = node->input_count > GATE ? in[GATE] : FG_NONE;
     args.gate = fgi_gate_of(gate, conv->form.shapes[FGI_IMAGE], true, NULL);
     args.weight = fgi_in(in[WEIGHT], FG_CHANNELS_LAST);
@@ -97,17 +104,18 @@ static void conv_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_
     fgi_conv_args args = geometry(&conv->form);
     const fg_tensor dz = fgi_as_channels_last(grad[FGI_Z], args.dtype);
     args.x = fgi_in(in[FGI_X], FG_CHANNELS_LAST);
-    args.norm = fgi_norm_of(in, &conv->norm);
+    args.norm = norm_of(in, conv);
     args.weight = fgi_in(fg_saved(node, SAVED_WEIGHT), FG_CHANNELS_LAST);
     args.stash = (void *)fgi_in(fg_saved(node, SAVED_STASH), FG_ROW_MAJOR);
     args.dz = fgi_in(dz, FG_CHANNELS_LAST);
+    args.has_bias = fg_input_shape(node, BIAS).rank >= 0;
     if (through_moments) {
         args.z = (void *)fgi_in(fg_saved(node, FGI_SAVED_Z), FG_CHANNELS_LAST);
         args.moments = fgi_moments_gradients(node, grad);
     }
     const fg_tensor gate = fg_saved(node, SAVED_GATE);
     args.gate = fgi_gate_of(gate, conv->form.shapes[FGI_IMAGE], true, gate_needs_grad ? &grad_in[GATE] : NULL);
-    args.dx = fgi_norm_gradients(node, FGI_X, grad_in, &args.norm, true);
+    args.dx = fgi_norm_gradients(node, FGI_X, grad_in, &args.norm, !fgi_conv_splits(&args));
     args.d_weight = fgi_grad_out(node, grad_in, WEIGHT, FG_CHANNELS_LAST);
     if (args.dx || args.d_weight)
         FGI_LAUNCH(node->context, conv_backward, &args);
