@@ -61,6 +61,7 @@ bool fgi_check_writable(const char *call, const fgi_tensor *x) {
         fg_fail(x->context, FG_INVALID, "%s: cannot write to %s", call,
                 x->reshaped ? "a reshape, which may or may not share its source's storage" : "a broadcast view");
     fgi_before_write(x);
+    fgi_unshare(x->context, x->storage);
     return x->context->status == FG_OK;
 }
 
@@ -98,6 +99,8 @@ static fgi_tensor *tensor_for_kernel(const char *call, fg_tensor handle, fg_dtyp
     if (x && x->dtype != dtype)
         fg_fail(x->context, FG_INVALID, "%s: x is %s, not %s; use fg_cast", call, fg_dtype_name(x->dtype),
                 fg_dtype_name(dtype));
+    if (x) /* so that it does not move later */
+        fgi_unshare(x->context, x->storage);
     return fgi_check_enums(handle.context, call, dtype, layout) ? x : NULL;
 }
 

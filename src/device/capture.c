@@ -23,7 +23,9 @@ void fgi_capture_begin(fg_context *fg) {
 
 void fgi_capture_hold(fg_context *fg, fgi_storage *storage, bool written) {
     fgi_capture *capture = fg->runtime.replay.capture;
-    if (storage->block->graph == capture)
+    if (storage->borrows)
+        fgi_unshare(fg, storage);
+    if (storage->borrows || storage->block->graph == capture)
         return;
     if (storage->block->held_by != capture) {
         if (capture->count == capture->capacity) {

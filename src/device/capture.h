@@ -6,12 +6,15 @@
 
 typedef struct fgi_capture fgi_capture;
 typedef struct fgi_storage fgi_storage;
+typedef struct fgi_step_input fgi_step_input;
 
 typedef struct {
-    bool in_step;         /* a step's function is running, */
-    bool accumulates;     /* that step keeps its gradients, */
-    fgi_capture *capture; /* and its launches are being captured */
-    uint64_t mode;        /* a hash of the switches that change what a step launches */
+    bool in_step;           /* a step's function is running, */
+    bool accumulates;       /* that step keeps its gradients, */
+    fgi_capture *capture;   /* and its launches are being captured */
+    fgi_step_input *inputs; /* of that function */
+    size_t input_count;
+    uint64_t mode; /* a hash of the switches that change what a step launches */
 } fgi_replay;
 
 void fgi_capture_begin(fg_context *fg);

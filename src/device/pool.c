@@ -41,8 +41,13 @@ static void remove_from_bin(fgi_pool *pool, const fgi_block *block) {
         pool->filled[block->small] &= ~(UINT64_C(1) << bin);
 }
 
+/* The graph for which blocks are now taken, if any */
+static const void *current_graph(const fg_context *fg) {
+    return fg->runtime.pool.avoids_graph ? NULL : fg->runtime.replay.capture;
+}
+
 static bool is_available(const fg_context *fg, const fgi_block *block) {
-    return !block->used && (!block->graph || block->graph == fg->runtime.replay.capture);
+    return !block->used && (!block->graph || block->graph == current_graph(fg));
 }
 
 /* The smallest free block that is large enough, taken out of its bin. */
@@ -169,7 +174,7 @@ fgi_block *fgi_memory_take(fg_context *fg, size_t wanted) {
         add_to_bin(pool, rest);
     }
     block->used = true;
-    block->graph = fg->runtime.replay.capture;
+    block->graph = current_graph(fg);
     if (block->graph)
         add_to(&pool->survivors, block);
     pool->live += block->bytes;

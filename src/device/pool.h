@@ -38,6 +38,7 @@ typedef struct {
     size_t live, held, peak, limit;
     fgi_spare *spares;
     size_t spare_bytes;
+    bool avoids_graph;      /* the next block is filled before the graph that is being captured starts */
     bool off;               /* each block is a segment and nothing is reused, so that sanitizers see every overrun */
     fg_allocator allocator; /* if it is set, segments come from it, and the pool is off */
 } fgi_pool;

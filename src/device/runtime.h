@@ -37,6 +37,9 @@ static inline void fgi_memory_use(fg_context *fg, const fgi_runtime *runtime, fg
         fgi_capture_hold(fg, storage, written);
 }
 
+/* inputs.c: if a storage has a twin, the one that borrows gets a block of its own. After an error it has not. */
+void fgi_unshare(fg_context *fg, fgi_storage *either);
+
 /* access.c: false, with an error that names `call`, if x cannot be assigned to */
 bool fgi_check_writable(const char *call, const struct fgi_tensor *x);
 

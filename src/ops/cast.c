@@ -10,7 +10,7 @@ typedef struct {
 
 static void cast_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
     const cast_attrs *to = attrs;
-    out[0] = fgi_handle(node->context, fgi_clone(fgi_peek(in[0]), to->dtype, to->order));
+    out[0] = fgi_handle(node->context, fgi_convert_input(fgi_peek(in[0]), to->dtype, to->order));
 }
 
 static void cast_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {

@@ -70,8 +70,20 @@ fgi_tensor *fgi_retain(fgi_tensor *x) {
 void fgi_storage_release(fg_context *fg, fgi_storage *storage) {
     if (--storage->references > 0)
         return;
-    fgi_memory_give(fg, storage->block);
+    if (storage->borrows)
+        fgi_end_borrowing(fg, storage);
+    else
+        fgi_memory_give(fg, storage->block);
     fgi_object_free(fg, storage, sizeof *storage);
+}
+
+void fgi_end_borrowing(fg_context *fg, fgi_storage *storage) {
+    fgi_storage *lender = storage->twin;
+    storage->borrows = false;
+    storage->twin = NULL;
+    if (lender->twin == storage)
+        lender->twin = NULL;
+    fgi_storage_release(fg, lender);
 }
 
 void fgi_release(fgi_tensor *x) {
@@ -107,6 +119,8 @@ const void *fgi_read(const fgi_tensor *x) {
 void *fgi_write(fgi_tensor *x) {
     if (x && (x->storage->late_readers > 0 || x->storage->copy_on_write))
         fgi_before_write(x);
+    if (x && x->storage->twin)
+        fgi_unshare(x->context, x->storage);
     if (x && x->storage->read_only)
         fg_fail(x->context, FG_INVALID, "cannot update %s, a read-only import", FGI_SHAPE_TEXT(x->shape));
     return first_element(x, true);

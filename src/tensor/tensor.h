@@ -12,7 +12,9 @@ struct fgi_storage {
     bool read_only;        /* the block is another framework's, which forbids writes */
     bool exposed;          /* someone has its address, and can write to it unseen */
     bool copy_on_write;    /* some saved tensor wants to move to a copy before the next write */
+    bool borrows;          /* the block is its twin's, to which it holds a reference */
     uint32_t late_readers; /* the deferred calls that have yet to read it */
+    fgi_storage *twin;     /* shares the block until either is written: see device/inputs.h */
 };
 
 struct fgi_tensor {
@@ -126,6 +128,7 @@ fgi_tensor *fgi_view(const fgi_tensor *x); /* the same elements, off the tape; t
 fgi_tensor *fgi_retain(fgi_tensor *x);     /* these two accept NULL, and ignore errors */
 void fgi_release(fgi_tensor *x);
 void fgi_storage_release(fg_context *fg, fgi_storage *storage);
+void fgi_end_borrowing(fg_context *fg, fgi_storage *storage); /* its block is then no longer valid */
 /* The first element, for a kernel; NULL for NULL. fgi_write counts as an assignment. */
 const void *fgi_read(const fgi_tensor *x);
 void *fgi_write(fgi_tensor *x);
@@ -141,6 +144,9 @@ fgi_device *fgi_device_for(const fgi_tensor *y); /* NULL if y is empty, or an er
 
 void fgi_copy(fgi_tensor *to, const fgi_tensor *from); /* with broadcasting and a cast */
 fgi_tensor *fgi_clone(const fgi_tensor *x, fg_dtype dtype, fgi_order order);
+/* The same, from device/inputs.c. If x is an input of the step that is being captured, the graph may leave the work to
+ * the step, which then converts the program's tensor in one pass. */
+fgi_tensor *fgi_convert_input(const fgi_tensor *x, fg_dtype dtype, fgi_order order);
 fgi_tensor *fgi_dense(fgi_tensor *x, fgi_order order); /* x itself if it can be, else a copy */
 void fgi_fill(fgi_tensor *dense, double value);
 /* a op b, unrecorded, for operands of one type that broadcast to shape */
