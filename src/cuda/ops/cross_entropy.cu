@@ -1,6 +1,7 @@
 /* Cross-entropy (kernels/cross_entropy.h). Each row of logits is shared by `lanes` threads: a part of a warp, or a
  * whole block if rows are long. Each block sums the losses of its rows, and if there are several, a second kernel adds
- * those. A pixel is a row too, so there can be millions: in forward a block then takes many tiles of rows. */
+ * those. A pixel is a row too, so there can be millions: in forward a block then takes many tiles of rows. If there are
+ * many and they are short, a thread keeps a whole row in registers. */
 #include "cuda/common/across.cuh"
 #include "cuda/common/pack.cuh"
 #include "cuda/runtime/backend.h"
@@ -11,6 +12,7 @@ namespace {
 
 constexpr int most_threads = 1024, loads_in_flight = 4;
 constexpr unsigned most_forward_blocks = 2048;
+constexpr int short_row = 32, short_threads = 128, least_short_rows = 16384;
 
 /* Sums over a row's classes, with gap = logit - greatest */
 template <class W>
@@ -23,7 +25,7 @@ struct Softmax {
 
 /* The calling thread's row in a tile, which is as many rows as a block takes at once. `counts` is false for an ignored
  * or a bad label. */
-template <class T>
+template <class T, bool is_short>
 struct Row {
     using W = Wide<T>;
     int64_t index, label;
@@ -31,25 +33,41 @@ struct Row {
     const W *weights;
     int lanes, lane;
     bool exists, counts;
+    T kept[is_short ? short_row : 1];
 
     /* Every thread of a warp must take part in its shuffles. So threads past the last row read that row again, and
      * write nothing. */
     FGI_DEVICE Row(const fgi_cross_entropy_args &args, int lanes, int64_t tile)
-        : lanes(lanes), lane(threadIdx.x & (lanes - 1)) {
-        const int64_t own = (tile * blockDim.x + threadIdx.x) >> (__ffs(lanes) - 1);
+        : lanes(is_short ? 1 : lanes), lane(threadIdx.x & (this->lanes - 1)) {
+        const int64_t own = (tile * blockDim.x + threadIdx.x) >> (__ffs(this->lanes) - 1);
         exists = own < args.rows;
         index = lesser(own, args.rows - 1);
         label = args.labels[index];
         logits = (const T *)args.logits + index * args.classes;
         weights = (const W *)args.weight;
+        if constexpr (is_short)
+            for_short_row(args.classes, [&](int i) { kept[i] = logits[i]; });
         counts = exists && fgi_label_counts(&args, label);
     }
-    FGI_DEVICE W weight(int64_t i) const { return weights ? weights[i] : 1; }
+    template <class Use>
+    static FGI_DEVICE void for_short_row(int classes, Use use) {
+#pragma unroll
+        for (int i = 0; i < short_row; i++) {
+            if (i == classes)
+                break;
+            use(i);
+        }
+    }
+    FGI_DEVICE W weight(int64_t i) const {
+        return weights ? weights[i] : 1;
+    }
     /* use(i, logit) for this thread's classes */
     template <class Use>
     FGI_DEVICE void for_own_classes(int64_t classes, Use use) const {
+        if constexpr (is_short)
+            for_short_row(classes, [&](int i) { use(i, W(kept[i])); });
 #pragma unroll 1
-        for (int64_t first = lane; first < classes; first += loads_in_flight * lanes) {
+        for (int64_t first = lane; !is_short && first < classes; first += loads_in_flight * lanes) {
             T loaded[loads_in_flight];
 #pragma unroll
             for (int k = 0; k < loads_in_flight; k++)
@@ -104,15 +122,15 @@ FGI_DEVICE void write_loss(const fgi_cross_entropy_args &args, const Totals &tot
 }
 
 /* partials [blocks] gets the totals of each block. With only one block it is null, and that block writes the loss. */
-template <class T>
-__global__ void __launch_bounds__(most_threads)
+template <class T, bool is_short>
+__global__ void __launch_bounds__(is_short ? short_threads : most_threads)
     forward_kernel(fgi_cross_entropy_args args, int lanes, int64_t tiles, Totals *partials, fgi_fault *fault) {
     using W = Wide<T>;
     await_previous_kernel();
     Totals totals = {0, 0, INT64_MAX};
 #pragma unroll 1
     for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-        const Row<T> row(args, lanes, tile);
+        const Row<T, is_short> row(args, lanes, tile);
         const Softmax<W> softmax = row.softmax(args.classes);
         if (row.exists && fgi_label_is_bad(&args, row.label))
             totals.first_bad_row = lesser(totals.first_bad_row, row.index);
@@ -147,22 +165,37 @@ __global__ void finish_kernel(fgi_cross_entropy_args args, const Totals *partial
         write_loss(args, totals, fault);
 }
 
-template <class T>
-__global__ void __launch_bounds__(most_threads) backward_kernel(fgi_cross_entropy_args args, int lanes) {
+/* Short rows leave by way of shared memory, so that a block stores whole packs. */
+template <class T, bool is_short>
+__global__ void __launch_bounds__(is_short ? short_threads : most_threads)
+    backward_kernel(fgi_cross_entropy_args args, int lanes) {
     using W = Wide<T>;
     await_previous_kernel();
-    const Row<T> row(args, lanes, blockIdx.x);
+    const Row<T, is_short> row(args, lanes, blockIdx.x);
     const W d_loss = ((const W *)args.d_loss)[args.reduction == FG_UNREDUCED ? row.index : 0];
     const W scale = args.reduction == FG_MEAN ? d_loss / *(const W *)args.total_weight : d_loss,
             smoothing = W(args.smoothing);
     const Softmax<W> softmax = args.target_only ? Softmax<W>{0, 1, 0, 0} : row.softmax(args.classes);
     const W softmax_scale = row.target_sum(args, softmax) / softmax.exp_sum, spread = smoothing / W(args.classes);
-    T *const d_logits = (T *)args.d_logits + row.index * args.classes;
-    row.for_own_classes(row.exists ? args.classes : 0, [&](int64_t i, W logit) {
+    __shared__ Pack<T, full_pack<T>> packs[is_short ? short_threads * short_row / full_pack<T> : 1];
+    T *const d_logits =
+        is_short ? (T *)packs + threadIdx.x * (int)args.classes : (T *)args.d_logits + row.index * args.classes;
+    row.for_own_classes(is_short || row.exists ? args.classes : 0, [&](int64_t i, W logit) {
         const W predicted = args.target_only ? 0 : exp(logit - softmax.greatest) * softmax_scale;
         const W target = row.weight(i) * (i == row.label ? 1 - smoothing + spread : spread);
         d_logits[i] = T(row.counts ? scale * (predicted - target) : 0);
     });
+    if constexpr (is_short) {
+        const int64_t first_row = (int64_t)blockIdx.x * short_threads;
+        const int count = int(lesser(args.rows - first_row, short_threads) * args.classes),
+                  whole = count / full_pack<T>;
+        T *const to = (T *)args.d_logits + first_row * args.classes;
+        __syncthreads();
+        for (int i = threadIdx.x; i < whole; i += short_threads)
+            store_pack(to + i * full_pack<T>, load_pack<full_pack<T>>(&packs[i][0]));
+        if (const int i = whole * full_pack<T> + threadIdx.x; i < count)
+            to[i] = ((T *)packs)[i];
+    }
 }
 
 template <class T>
@@ -172,14 +205,24 @@ __global__ void check_loss_kernel(const T *loss, fgi_fault *fault) {
         *fault = {FGI_LOSS_NOT_FINITE, 0, 0};
 }
 
+/* f64 need not be fast, and is spared the second version. */
+template <class T>
+constexpr bool may_be_short = sizeof(T) < 8;
+
+bool has_short_rows(const fgi_cross_entropy_args *args) {
+    return args->dtype != FG_F64 && args->classes <= short_row && args->rows >= least_short_rows &&
+           aligned(args->d_logits);
+}
+
 int lanes_for(const fgi_cross_entropy_args *args) {
-    return power_of_two_for(ceil_div(args->classes, loads_in_flight), 256);
+    return has_short_rows(args) ? 1 : power_of_two_for(ceil_div(args->classes, loads_in_flight), 256);
 }
 
 Grid grid_for(const fgi_cross_entropy_args *args) {
     if (lanes_for(args) > 32)
         return {(unsigned)args->rows, (unsigned)lanes_for(args)};
-    const int64_t all = ceil_div(args->rows * lanes_for(args), 32) * 32, threads = all <= most_threads ? all : 128;
+    const int64_t all = ceil_div(args->rows * lanes_for(args), 32) * 32,
+                  threads = all <= most_threads ? all : short_threads;
     return {(unsigned)ceil_div(all, threads), (unsigned)threads};
 }
 
@@ -195,7 +238,9 @@ void fgi_cuda_cross_entropy_forward(fgi_device *device, const fgi_cross_entropy_
     Totals *const partials = grid.blocks.x > 1 ? scratch<Totals>(device, grid.blocks.x) : nullptr;
     fgi_fault *const fault = &device->words->fault;
     with_type(args->dtype, [&](auto zero) {
-        launch(device, forward_kernel<decltype(zero)>, grid, *args, lanes_for(args), tiles, partials, fault);
+        using T = decltype(zero);
+        launch(device, has_short_rows(args) ? forward_kernel<T, may_be_short<T>> : forward_kernel<T, false>, grid,
+               *args, lanes_for(args), tiles, partials, fault);
     });
     if (partials)
         launch(device, finish_kernel, {1, 256}, *args, partials, grid.blocks.x, fault);
@@ -203,7 +248,9 @@ void fgi_cuda_cross_entropy_forward(fgi_device *device, const fgi_cross_entropy_
 
 void fgi_cuda_cross_entropy_backward(fgi_device *device, const fgi_cross_entropy_args *args) {
     with_type(args->dtype, [&](auto zero) {
-        launch(device, backward_kernel<decltype(zero)>, grid_for(args), *args, lanes_for(args));
+        using T = decltype(zero);
+        launch(device, has_short_rows(args) ? backward_kernel<T, may_be_short<T>> : backward_kernel<T, false>,
+               grid_for(args), *args, lanes_for(args));
     });
 }
 
