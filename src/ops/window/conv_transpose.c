@@ -96,12 +96,30 @@ static fg_tensor lengthen(fg_tensor x, int which, fgi_axis *axis, int output_pad
     return more ? fg_pad(x, which, 0, more, 0) : x;
 }
 
+static bool tiles_exactly(const fgi_axis *axis) {
+    return axis->kernel == axis->stride && axis->dilation == 1 && axis->padding == 0 &&
+           axis->in == axis->out * axis->stride;
+}
+
+/* If the windows tile y, each pixel of x makes a window of its own. That is a 1x1 convolution to kh * kw * O channels,
+ * which fuses with the norm before it and adds the bias, and then one copy puts the pixels in their places. */
+static fg_tensor by_pointwise(fg_tensor x, fg_tensor weight, fg_tensor bias, const fgi_window *window) {
+    const int64_t n = window->batch, out = window->channels, kh = window->h.kernel, kw = window->w.kernel;
+    const fg_tensor rows = fg_reshape(fg_permute(weight, FG_AXES(2, 3, 1, 0)), FG_SHAPE(kh * kw * out, -1, 1, 1));
+    const fg_tensor biases =
+        fgi_given(bias) ? fg_reshape(fg_broadcast_to(fgi_as_wide(bias), FG_SHAPE(kh * kw, out)), FG_SHAPE(-1)) : bias;
+    const fg_tensor z = fg_permute(fg_conv2d(x, rows, biases, NULL), FG_AXES(0, 2, 3, 1));
+    const fg_tensor windows = fg_reshape(z, FG_SHAPE(n, window->h.out, window->w.out, kh, kw, out));
+    const fg_tensor y = fg_reshape(fg_transpose(windows, 2, 3), FG_SHAPE(n, window->h.in, window->w.in, out));
+    return fgi_as_result(fg_permute(y, FG_AXES(0, 3, 1, 2)));
+}
+
 fg_tensor fg_conv_transpose2d(fg_tensor x, fg_tensor weight, fg_tensor bias, const fg_window_options *given) {
     static const fg_op op = FGI_OP(name, fgi_bilinear, transposed_forward, transposed_backward, describe);
     fg_context *fg = FGI_CONTEXT_OF(x, weight, bias);
     const fg_shape images = fg_shape_of(x), filters = fg_shape_of(weight);
     fg_window_options w;
-    if (!fgi_ranked_argument(fg, name, "x", x, "[N,C,H,W]") ||
+    if (!fgi_lazy_ranked_argument(fg, name, "x", x, "[N,C,H,W]") ||
         !fgi_ranked_argument(fg, name, "weight", weight, "[C,O/groups,kh,kw]") ||
         !fgi_read_window(fg, name, given, FGI_HAS_GROUPS | FGI_HAS_DILATION | FGI_TRANSPOSES, &w) ||
         !fgi_take_kernel(fg, name, "weight", filters, &w))
@@ -122,6 +140,9 @@ fg_tensor fg_conv_transpose2d(fg_tensor x, fg_tensor weight, fg_tensor bias, con
         return fgi_failed(fg);
 
     const fg_scope scope = fg_scope_begin(fg);
+    if (fg->caller == FGI_MODULE && fg->fusion && groups == 1 && tiles_exactly(&window.h) && tiles_exactly(&window.w))
+        return fg_scope_return(scope, by_pointwise(x, weight, bias, &window));
+    fgi_argument(fg, name, "x", x);
     const fg_tensor whole = lengthen(lengthen(x, 2, &window.h, w.output_padding_h), 3, &window.w, w.output_padding_w);
     const fgi_bilinear form = fgi_conv_form(x, filters, window, groups);
     const fg_tensor in[INPUTS] = {fgi_as_channels_last(whole, form.dtypes[FGI_RESULT]),
