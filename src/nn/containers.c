@@ -24,8 +24,9 @@ static fg_tensor residual_forward(fg_module *self, fg_tensor x) {
     fg_module *branch = fg_module_child(self, 0), *shortcut = fg_module_child(self, 1);
     const fg_activation activation = *(const fg_activation *)self->settings;
     fgi_argument(self->context, "residual", "x", x); /* both sides read x, so it is computed once for them */
-    const fg_tensor y = branch ? fgi_run(branch, x) : x;
-    const fg_tensor sum = fg_add(y, shortcut ? fgi_run(shortcut, x) : x);
+    /* The shortcut goes first, and so last in backward: with a stride, it then adds to only some pixels of dx. */
+    const fg_tensor skipped = shortcut ? fgi_run(shortcut, x) : x;
+    const fg_tensor sum = fg_add(branch ? fgi_run(branch, x) : x, skipped);
     return activation == FG_IDENTITY ? sum
                                      : fgi_activate(sum, (fgi_activation){activation, FGI_DEFAULT_NEGATIVE_SLOPE});
 }

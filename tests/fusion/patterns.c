@@ -186,7 +186,7 @@ DeviceTest(patterns, every_activation_fuses_after_a_norm_or_a_bias) {
         {"bae1", "conv2d norm_mean* sigmoid conv2d_1x1* "},
         {"cnag", "conv2d* norm_mean* "},
         {"cnaw", "conv2d* norm_mean* "},
-        {"Ra", "conv2d* conv2d_1x1* affine_act* "},
+        {"Ra", "conv2d_1x1* conv2d* affine_act* "},
         {"Sa", "reshape conv2d affine_act* "},
         {"Na", "reshape conv2d mul affine_act* "},
         {"cnDDac", "conv2d* dirac_weight* conv2d* dirac_weight* conv2d* conv2d* "},
