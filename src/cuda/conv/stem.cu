@@ -1,278 +1,442 @@
-/* z or d_weight of a small window over a few channels, such as a network's first 3x3 over RGB.
+/* z or d_weight of a window over a few channels, such as a network's first convolution over RGB.
  *
- * A row of such a window is a few adjacent words of x. So each warp loads the fragments of its products (see
- * warpgroup.cuh) straight from global memory, 16 pixels at a time, and nothing passes through shared memory. The window
- * is taken as 16 words, of which lane q of a quad has q, q + 4, q + 8 and q + 12. The output channels are so ordered in
- * the products that each lane has N adjacent ones. */
+ * A block is one warpgroup. It keeps to one strip of z, 8 pixels wide, of which it takes every gridDim.y-th tile of 16
+ * lines, and to one slice of the output channels. The patch of x that a tile reads
+ * is copied to shared memory as it lies. There each line is spread out into the runs of the tile's 8 columns: im2col
+ * along the width alone, which also applies the padding.
+ *
+ *     runs [line of the patch, pack of the run, column of the tile] of 8 values
+ *
+ * The windows of a line of z are then adjacent packs, and those of the next line start `stride` lines further on. That
+ * is a matrix whose rows overlap, and the tensor cores read it where it lies. */
+#include "cuda/common/async_copy.cuh"
 #include "cuda/common/dither.cuh"
 #include "cuda/common/norm.cuh"
 #include "cuda/common/partials.cuh"
 #include "cuda/common/warpgroup.cuh"
 #include "methods.h"
+#include "stem.h"
 
 namespace fgi::stem {
 namespace {
 
-constexpr int warps = 8, threads = 32 * warps, own_words = FGI_STEM_WORDS / 4;
-constexpr int groups = 4, turn_pixels = 8 * groups; /* a lane has one pixel in each group of 8 */
+constexpr int threads = 128, tile_width = FGI_STEM_TILE_WIDTH, tile_height = FGI_STEM_TILE_HEIGHT;
+constexpr int stages = FGI_STEM_STAGES, core_packs = 8;
 
 struct Problem {
     fgi_conv_args args;
-    int pixels, out, depth;
-    int height, pitch;        /* of x, in rows and in values */
-    int run, lead, row_words; /* of a window's row: its values, those before them in its first word, and its words */
-    Divisor<int> out_width, out_height;
+    fgi_stem_layout layout;
+    int out, run, depth; /* the values of a pixel of z, of a run and of a window */
+    int pitch, x_values; /* of a line of x, and of all of it */
+    int used_height;     /* the lines of an image that some window reads */
+    int tiles;           /* of a strip, in all images */
+    uint32_t line_step;  /* the packs of the runs from one line of z to the next */
+    Divisor<int> tiles_of_image, run_packs;
     float inverse_rows;
     MomentSums<float> *moments;
     float *d_weight;
 };
 
-/* One of a lane's words of the window */
-struct Word {
-    int down, across; /* from the window's corner, in rows and in values */
-    uint32_t mask;    /* of the halves that belong to the window */
+/* An operand with no swizzle, made of "core matrices" (PTX ISA, "Shared Memory Matrix Layout"): 8 adjacent packs. The
+ * steps lead from one core matrix to the next. All three are counted in packs. */
+struct Operand {
+    uint32_t address, k_step, mn_step;
 
-    Word() = default;
-    FGI_DEVICE Word(const Problem &p, int index)
-        : down(index / p.row_words), across(index % p.row_words * 2 - p.lead),
-          mask(down >= p.args.window.h.kernel ? 0
-                                              : (across >= 0 ? 0xffffu : 0) | (across + 1 < p.run ? 0xffff0000u : 0)) {}
-
-    /* Where a half's weight is among those of an output channel, or -1 */
-    FGI_DEVICE int tap(const Problem &p, int half) const {
-        return mask >> 16 * half & 1 ? down * p.run + across + half : -1;
+    FGI_DEVICE uint64_t descriptor() const { return uint64_t(mn_step) << 32 | (address + k_step * 0x10000); }
+    template <Major major>
+    FGI_DEVICE uint4 fragment(int first) const {
+        const int lane = threadIdx.x % 32;
+        return load_matrices<major>(16 * (address + (first + lane % 16) / 8 * mn_step + lane / 16 * k_step + lane % 8));
     }
 };
 
-struct Lane {
-    const Problem &p;
-    const int quad = threadIdx.x % 32 / 4, place = threadIdx.x % 4, warp = threadIdx.x / 32;
-    Word words[own_words];
-
-    FGI_DEVICE explicit Lane(const Problem &p) : p(p) {
+/* sums += a [64, 16] * b [16, N] */
+template <class T, bool hopper, Major major, int N>
+FGI_DEVICE void multiply(Accumulator<N> &sums, Operand of_a, Operand of_b) {
+    float *const d = sums.values;
+    if constexpr (hopper) {
+        const uint64_t a = of_a.descriptor(), b = of_b.descriptor();
+        constexpr Major a_major = major, b_major = major;
+        if constexpr (N == 16) {
+            FGI_WGMMA_OF(16, FGI_FIRST_8 "}, %8, %9, 1, 1, 1, %10, %11;" : FGI_SUMS_8(0) : FGI_TILES);
+        } else if constexpr (N == 32) {
+            FGI_WGMMA_OF(32, FGI_FIRST_16 "}, %16, %17, 1, 1, 1, %18, %19;" : FGI_SUMS_16(0) : FGI_TILES);
+        } else {
+            FGI_WGMMA_OF(64, FGI_FIRST_32 "}, %32, %33, 1, 1, 1, %34, %35;" : FGI_SUMS_32 : FGI_TILES);
+        }
+    } else {
+        const uint4 a = of_a.fragment<major>(threadIdx.x / 32 * 16);
 #pragma unroll
-        for (int i = 0; i < own_words; i++)
-            words[i] = Word(p, place + 4 * i);
+        for (int n = 0; n < N; n += 16) {
+            const uint4 b = of_b.fragment<major>(n);
+            Warpgroup<T, false>::mma(d + n / 2, a, b.x, b.z);
+            Warpgroup<T, false>::mma(d + n / 2 + 4, a, b.y, b.w);
+        }
     }
+}
 
-    /* Calls body(the lane's first pixel) for each of the warp's turns. */
-    template <class Body>
-    FGI_DEVICE void each_turn(Body body) const {
-#pragma unroll 1
-        for (int first = (blockIdx.x * warps + warp) * turn_pixels; first < p.pixels;
-             first += gridDim.x * warps * turn_pixels)
-            body(first + quad);
+/* Starts product(0) to product(count - 1), which call multiply. Warpgroup::await waits for them. */
+template <bool hopper, int count, class Product>
+FGI_DEVICE void start_products(Product product) {
+    if constexpr (hopper)
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < count; i++)
+        product(i);
+    if constexpr (hopper)
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/* Where a tile of the block's strip is */
+struct Place {
+    int image, y; /* in z */
+
+    FGI_DEVICE Place(const Problem &p, int tile) : image(tile), y(p.tiles_of_image.split(image) * tile_height) {}
+    FGI_DEVICE int lines_left(const Problem &p) const { return (int)p.args.window.h.out - y; }
+    FGI_DEVICE int first_pixel(const Problem &p) const {
+        return (image * (int)p.args.window.h.out + y) * (int)p.args.window.w.out + blockIdx.x * tile_width;
     }
-
-    /* Zeros in the padding, and past the last pixel. Both ends of a row of x lie between words. */
-    FGI_DEVICE Pack<uint32_t, own_words> load_window(int pixel) const {
+    /* Of its patch: the first line in the image, the first value in a line, and the first value in all of x */
+    FGI_DEVICE int top(const Problem &p) const { return y * p.args.window.h.stride - p.args.window.h.padding; }
+    static FGI_DEVICE int left(const Problem &p) {
         const fgi_window &window = p.args.window;
-        int image = pixel;
-        const int left = (p.out_width.split(image) * window.w.stride - window.w.padding) * (int)window.channels;
-        const int top = p.out_height.split(image) * window.h.stride - window.h.padding;
-        const uint16_t *const corner =
-            (const uint16_t *)p.args.x + ((int64_t)(image * p.height + top) * p.pitch + left);
-        const unsigned height = pixel < p.pixels ? p.height : 0;
-        Pack<uint32_t, own_words> loaded = {};
-#pragma unroll
-        for (int i = 0; i < own_words; i++) {
-            const Word &word = words[i];
-            if (unsigned(top + word.down) < height && unsigned(left + word.across) < (unsigned)p.pitch)
-                loaded[i] = *(const uint32_t *)(corner + (word.down * p.pitch + word.across));
-        }
-        return loaded;
+        return ((int)blockIdx.x * tile_width * window.w.stride - window.w.padding) * (int)window.channels;
+    }
+    FGI_DEVICE int start(const Problem &p) const {
+        return (image * (int)p.args.window.h.in + top(p)) * p.pitch + left(p);
     }
 };
 
-/* The channel of column j of the t-th 8 columns of z */
-template <int N>
-FGI_DEVICE int channel_of(int t, int j) {
-    return j / 2 * N + 2 * t + j % 2;
+FGI_DEVICE bool is_in_z(const Problem &p, int column) {
+    return (int)blockIdx.x * tile_width + column < (int)p.args.window.w.out;
 }
 
-/* Of a warp's 8 x 8 matrix, in which a lane has a pair */
-FGI_DEVICE uint32_t transpose(uint32_t pair) {
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    return pair;
+FGI_DEVICE int64_t own_part() {
+    return blockIdx.y * gridDim.x + blockIdx.x;
 }
 
-template <class T, int N>
-FGI_DEVICE void forward(const Problem &p) {
-    const Lane lane(p);
-    const int own_channel = lane.place * N;
-    await_previous_kernel();
-    uint32_t weights[N / 2][own_words];
-#pragma unroll
-    for (int t = 0; t < N / 2; t++)
-#pragma unroll
-        for (int i = 0; i < own_words; i++) {
-            const int channel = channel_of<N>(t, lane.quad);
-            Pack<float, 2> pair = {};
-#pragma unroll
-            for (int half = 0; half < 2; half++)
-                if (const int tap = lane.words[i].tap(p, half); tap >= 0 && channel < p.out)
-                    pair[half] = ((const float *)p.args.weight)[channel * p.depth + tap];
-            weights[t][i] = bit_cast<uint32_t>(narrow<T>(pair));
-        }
-    Pack<float, N> bias = {}, shift = {}, sum = {}, squares = {};
-#pragma unroll
-    for (int k = 0; k < N; k++)
-        if (p.args.bias && own_channel < p.out)
-            bias[k] = ((const float *)p.args.bias)[own_channel + k];
+/* A thread keeps to one place in the lines, and takes every step-th line. The few threads left over take none. */
+struct LineShare {
+    int place, first, step;
 
-    int count = 0;
-    lane.each_turn([&](int first) {
-        Pack<uint32_t, own_words> windows[groups];
+    FGI_DEVICE LineShare(int thread, int all, int places, int lines)
+        : place(thread % places), first(thread / places), step(all / places) {
+        first = first < step ? first : lines;
+    }
+};
+
+/* Brings the patches of a block's tiles through a ring of stages, and makes their runs. */
+struct Windows {
+    const Problem &p;
+    char *const shared;
+    const uint32_t base = (uint32_t)__cvta_generic_to_shared(shared);
+    const LineShare fetched = {(int)threadIdx.x, threads, p.layout.line_packs, p.layout.lines};
+    const LineShare spread = {(int)threadIdx.x / tile_width, threads / tile_width, p.layout.run_packs, p.layout.lines};
+    int across;              /* the thread's pack of the runs, from the left of the patch */
+    Pack<uint32_t, 4> masks; /* of those of its values that lie both in the run and in the image */
+    unsigned stage = 0;
+
+    FGI_DEVICE Windows(const Problem &p, char *shared) : p(p), shared(shared) {
+        const int column = threadIdx.x % tile_width;
+        across = column * p.args.window.w.stride * (int)p.args.window.channels + spread.place * 8;
+        masks = {};
 #pragma unroll
-        for (int g = 0; g < groups; g++)
-            windows[g] = lane.load_window(first + 8 * g);
-#pragma unroll
-        for (int g = 0; g < groups; g += 2) {
-            Pack<float, N> z[2];
-#pragma unroll
-            for (int t = 0; t < N / 2; t++) {
-                float sums[] = {bias[2 * t], bias[2 * t + 1], bias[2 * t], bias[2 * t + 1]};
-#pragma unroll
-                for (int i = 0; i < own_words; i += 2) {
-                    const uint32_t near = lane.words[i].mask, far = lane.words[i + 1].mask;
-                    const uint4 a = {windows[g][i] & near, windows[g + 1][i] & near, windows[g][i + 1] & far,
-                                     windows[g + 1][i + 1] & far};
-                    Warpgroup<T, false>::mma(sums, a, weights[t][i], weights[t][i + 1]);
-                }
-#pragma unroll
-                for (int k = 0; k < 4; k++)
-                    z[k / 2][2 * t + k % 2] = sums[k];
+        for (int k = 0; k < 8; k++)
+            if (is_in_z(p, column) && spread.place * 8 + k < p.run &&
+                unsigned(Place::left(p) + across + k) < (unsigned)p.pitch)
+                masks[k / 2] |= 0xffffu << k % 2 * 16;
+    }
+
+    /* Where a line of the patch starts in shared memory, if the first starts here in x */
+    FGI_DEVICE uint32_t line_at(int start, int line) const {
+        return p.layout.stages_at + stage * p.layout.stage_bytes + 2 * ((start & 7) + line * p.layout.line_pitch);
+    }
+
+    /* Starts to fill the current stage, and goes on to the next. Lines outside the image become zeros. */
+    FGI_DEVICE void fetch(int tile) {
+        if (tile < p.tiles) {
+            const Place place(p, tile);
+            const int top = place.top(p), start = place.start(p);
+            int from = start + fetched.first * p.pitch + fetched.place * 8;
+            uint32_t to = base + line_at(start, fetched.first) + fetched.place * 16;
+#pragma unroll 1
+            for (int y = top + fetched.first; y < top + p.layout.lines; y += fetched.step) {
+                const uint32_t at = from & ~7;
+                const bool is_inside = (unsigned)y < (unsigned)p.used_height && at < (unsigned)p.x_values;
+                asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to & ~15),
+                             "l"((const uint16_t *)p.args.x + at), "r"(is_inside ? 2 * min(p.x_values - at, 8u) : 0)
+                             : "memory");
+                from += fetched.step * p.pitch;
+                to += fetched.step * p.layout.line_pitch * 2;
             }
-            /* Store z, and measure it as it is stored. The lane's first pixel is the shift of its sums. */
+        }
+        commit_copies();
+        stage = (stage + 1) % stages;
+    }
+
+    FGI_DEVICE void fetch_first() {
+#pragma unroll 1
+        for (int i = 0; i < stages; i++)
+            fetch(blockIdx.y + i * gridDim.y);
+    }
+
+    /* Its barrier also keeps the block from overwriting the operands of the tile before. */
+    FGI_DEVICE void make_runs(const Place &place) const {
+        uint32_t from = line_at(place.start(p), spread.first) + 2 * across, to = base + threadIdx.x * 16;
+        await_copies<stages - 1>();
+        __syncthreads();
+#pragma unroll 1
+        for (int line = spread.first; line < p.layout.lines; line += spread.step) {
+            const uint32_t *const words = (const uint32_t *)(shared + (from & ~3));
+            Pack<uint32_t, 4> pack;
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                pack[i] = __funnelshift_r(words[i], words[i + 1], from * 8) & masks[i];
+            store_shared(to, pack);
+            from += spread.step * p.layout.line_pitch * 2;
+            to += spread.step * p.layout.run_packs * core_packs * 16;
+        }
+    }
+};
+
+/* z [pixels, N] = windows * weight^T. The channels are so ordered in the product that a lane's are adjacent in z. */
+template <class T, bool hopper, int N>
+struct Forward {
+    static constexpr int own = N / 4, adjacent = lesser(own, 8);
+    static constexpr int products = N == 64 ? 1 : 2;             /* of 8 lines each, at a time */
+    static constexpr int blocks = N == 64 ? 4 : N == 32 ? 5 : 8; /* on a multiprocessor */
+
+    /* Of the k-th value that a lane has of a pixel */
+    static FGI_DEVICE int channel_of(int lane, int k) {
+        return k / adjacent * 4 * adjacent + lane % 4 * adjacent + k % adjacent;
+    }
+
+    /* weights [pack of the window, N] of 8 values, with one more pack of zeros; then the bias [N] */
+    static FGI_DEVICE void load_weights(const Problem &p, Pack<T, 8> *weights, float *bias) {
+        const int first_out = blockIdx.z * N, n = threadIdx.x % N;
+        const int channel = first_out + channel_of(n / 2, n / 8 * 2 + n % 2);
+#pragma unroll 4
+        for (int pack = threadIdx.x / N; pack <= p.layout.window_packs; pack += threads / N) {
+            int line = pack;
+            const int in_run = p.run_packs.split(line) * 8;
+            const int count = channel < p.out && pack < p.layout.window_packs ? p.run - in_run : 0;
+            Pack<float, 8> values = {};
+#pragma unroll
+            for (int k = 0; k < 8; k++)
+                if (k < count)
+                    values[k] = ((const float *)p.args.weight)[channel * p.depth + line * p.run + in_run + k];
+            weights[pack * N + n] = narrow<T>(values);
+        }
+        if (threadIdx.x < N)
+            bias[n] = p.args.bias && first_out + n < p.out ? ((const float *)p.args.bias)[first_out + n] : 0;
+    }
+
+    static FGI_DEVICE void run(const Problem &p, char *shared) {
+        Windows windows(p, shared);
+        const int first_out = blockIdx.z * N, column = threadIdx.x % 32 / 4, packs = p.layout.window_packs;
+        Pack<T, 8> *const weights = (Pack<T, 8> *)(shared + p.layout.operand_at);
+        float *const bias = (float *)(weights + (packs + 1) * N);
+        await_previous_kernel();
+        windows.fetch_first();
+        load_weights(p, weights, bias);
+
+        const int own_line = threadIdx.x / 32 * 2;
+        const int64_t z_pitch = p.args.window.w.out * p.out;
+        T *const own_z = (T *)p.args.z + (own_line * z_pitch + column * p.out + first_out + channel_of(threadIdx.x, 0));
+        Pack<float, own> shift = {}, sum = {}, squares = {};
+        int count = 0;
+#pragma unroll 1
+        for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
+            const Place place(p, tile);
+            windows.make_runs(place);
+            Warpgroup<T, hopper>::sync_tiles();
+            windows.fetch(tile + stages * gridDim.y);
+
+            const int lines = is_in_z(p, column) ? place.lines_left(p) - own_line : 0;
+            T *const to = own_z + (int64_t)place.first_pixel(p) * p.out;
+#pragma unroll 1
+            for (int first = 0; first < tile_height; first += 8 * products) {
+                /* 1. Multiply. An odd last pack is paired with itself, since the next might not be finite. */
+                Accumulator<N> z[products] = {};
+                if (p.args.bias)
+#pragma unroll
+                    for (int i = 0; i < products * N / 2; i++)
+                        z[i / (N / 2)].values[i % (N / 2)] = bias[channel_of(threadIdx.x, i % (N / 2) / 4 * 2 + i % 2)];
+                fence_registers(z);
+                int pack = 0;
+#pragma unroll 1
+                do { /* ptxas would serialise the products of a loop that may not run */
+                    const uint32_t runs = windows.base / 16 + first * p.line_step + pack * core_packs;
+                    const Operand b = {(windows.base + p.layout.operand_at) / 16 + pack * N, N, core_packs};
+                    start_products<hopper, products>([&](int i) {
+                        multiply<T, hopper, K_MAJOR>(
+                            z[i], {runs + 8 * i * p.line_step, pack + 1 < packs ? core_packs : 0u, p.line_step}, b);
+                    });
+                } while ((pack += 2) < packs);
+                Warpgroup<T, hopper>::await();
+                fence_registers(z);
+
+                /* 2. Store z, and measure it as it is stored. The lane's first pixel is the shift of its sums. */
+#pragma unroll
+                for (int j = 0; j < 2 * products; j++) {
+                    const int down = first + j / 2 * 8 + j % 2;
+                    if (down >= lines)
+                        break;
+#pragma unroll
+                    for (int at = 0; at < own; at += adjacent) {
+                        Pack<float, adjacent> values;
+#pragma unroll
+                        for (int k = 0; k < adjacent; k++)
+                            values[k] = z[j / 2].values[(at + k) / 2 * 4 + j % 2 * 2 + k % 2];
+                        const auto rounded = narrow<T>(values);
+                        if (first_out + channel_of(threadIdx.x, at) < p.out)
+                            store_pack(to + down * z_pitch + 4 * at, rounded);
+                        values = widen(rounded);
+#pragma unroll
+                        for (int k = 0; k < adjacent; k++) {
+                            if (j == 0 && count == 0)
+                                shift[at + k] = values[k];
+                            const float gap = values[k] - shift[at + k];
+                            sum[at + k] += gap;
+                            squares[at + k] = fmaf(gap, gap, squares[at + k]);
+                        }
+                    }
+                    count++;
+                }
+            }
+        }
+
+        if (!p.moments)
+            return;
+        const auto of_quads = (MomentSums<float>(*)[N])shared;
+        __syncthreads();
+#pragma unroll
+        for (int k = 0; k < own; k++)
+            of_quads[threadIdx.x / 4][channel_of(threadIdx.x, k)] = {(float)count, shift[k], sum[k], squares[k]};
+        __syncthreads();
+        if (threadIdx.x >= min(p.out - first_out, N))
+            return;
+        MomentSums<float> total = {};
+#pragma unroll 8
+        for (int i = 0; i < threads / 4; i++)
+            total.merge(of_quads[i][threadIdx.x]);
+        p.moments[own_part() * p.out + first_out + threadIdx.x] = total;
+    }
+};
+
+/* d_weight^T [window, N] = windows^T * g, where g is the total gradient of z. It goes through registers, one tile
+ * ahead, to g [pack of channels, pixel of the tile] of 8 values. */
+template <class T, bool hopper, int N>
+struct Backward {
+    static constexpr int packs = N / 8, parts = FGI_STEM_MAX_WINDOW_PACKS / 8, lines_apart = tile_height / packs;
+    static constexpr int pack_step = tile_height * core_packs + core_packs / packs; /* padded to spread the banks */
+    static constexpr int blocks = N == 64 ? 2 : N == 32 ? 3 : 5;
+
+    static FGI_DEVICE void run(const Problem &p, char *shared) {
+        Windows windows(p, shared);
+        const int first_out = blockIdx.z * N, channel = first_out + threadIdx.x % packs * 8;
+        const int column = threadIdx.x / packs % tile_width, first_line = threadIdx.x / packs / tile_width;
+        const int own_pixel = first_line * (int)p.args.window.w.out + column;
+        const int pixels_apart = lines_apart * (int)p.args.window.w.out;
+        const uint32_t g = windows.base + p.layout.operand_at;
+        const bool has_term = p.args.moments.d_mean;
+        const auto own_lines = [&](const Place &place) {
+            return channel < p.out && is_in_z(p, column) ? place.lines_left(p) - first_line : 0;
+        };
+
+        Pack<T, 8> dz[packs] = {}, z[packs] = {};
+        const auto load = [&](int tile) {
+            const Place place(p, tile);
+            const int lines = tile < p.tiles ? own_lines(place) : 0;
+            int64_t at = (int64_t)(place.first_pixel(p) + own_pixel) * p.out + channel;
+#pragma unroll
+            for (int i = 0; i < packs; i++, at += (int64_t)pixels_apart * p.out) {
+                if (i * lines_apart < lines)
+                    dz[i] = load_pack<8>((const T *)p.args.dz + at);
+                if (i * lines_apart < lines && has_term)
+                    z[i] = load_pack<8>((const T *)p.args.z + at);
+            }
+        };
+        await_previous_kernel();
+        windows.fetch_first();
+        load(blockIdx.y);
+        Pack<float, 8> slope, shift;
+#pragma unroll
+        for (int k = 0; k < 8; k++) {
+            const auto total = TotalGradient<float>::of(p.args.moments, min(channel + k, p.out - 1), p.inverse_rows);
+            slope[k] = total.slope, shift[k] = total.shift();
+        }
+
+        Accumulator<N> sums[parts] = {};
+#pragma unroll 1
+        for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
+            const Place place(p, tile);
+            windows.make_runs(place);
+#pragma unroll
+            for (int i = 0; i < packs; i++) {
+                auto total = widen(dz[i]);
+                const auto values = widen(z[i]);
+#pragma unroll
+                for (int k = 0; k < 8; k++)
+                    total[k] += fmaf(values[k], slope[k], shift[k]);
+                const int pixel = place.first_pixel(p) + own_pixel + i * pixels_apart;
+                const uint4 rounded = bit_cast<uint4>(has_term ? narrow_dithered<T>(total, pixel) : dz[i]);
+                store_shared(
+                    g + 16 * (threadIdx.x % packs * pack_step + threadIdx.x / packs + i * lines_apart * core_packs),
+                    i * lines_apart < own_lines(place) ? rounded : uint4{});
+            }
+            Warpgroup<T, hopper>::sync_tiles();
+            load(tile + gridDim.y);
+            windows.fetch(tile + stages * gridDim.y);
+
+            fence_registers(sums);
+#pragma unroll
+            for (int part = 0; part < parts; part++)
+                if (part * 8 < p.layout.window_packs)
+                    start_products<hopper, tile_height / 2>([&](int i) {
+                        const uint32_t runs = windows.base / 16 + 2 * i * p.line_step + part * 8 * core_packs;
+                        multiply<T, hopper, MN_MAJOR>(sums[part], {runs, p.line_step, core_packs},
+                                                      {g / 16 + 2 * i * core_packs, core_packs, pack_step});
+                    });
+            Warpgroup<T, hopper>::await();
+            fence_registers(sums);
+        }
+
+        /* The block's part. Rows that are no taps of the window are dropped. */
+        float *const d_weight = p.d_weight + (own_part() * p.out + first_out) * p.depth;
+#pragma unroll
+        for (int part = 0; part < parts; part++)
 #pragma unroll
             for (int j = 0; j < 2; j++) {
-                const int pixel = first + 8 * (g + j);
-                if (pixel >= p.pixels || own_channel >= p.out)
-                    continue;
-                const auto rounded = narrow<T>(z[j]);
-                store_pack((T *)p.args.z + ((int64_t)pixel * p.out + own_channel), rounded);
-                const auto stored = widen(rounded);
-                if (g + j == 0 && count == 0)
-                    shift = stored;
-                count++;
+                const int row = part * 64 + Accumulator<N>::row(j);
+                int line = row / 8;
+                const int in_run = p.run_packs.split(line) * 8 + row % 8;
+                const int outs = line < p.args.window.h.kernel && in_run < p.run ? p.out - first_out : 0;
 #pragma unroll
-                for (int k = 0; k < N; k++) {
-                    const float gap = stored[k] - shift[k];
-                    sum[k] += gap;
-                    squares[k] = fmaf(gap, gap, squares[k]);
-                }
+                for (int k = 0; k < N / 4; k++)
+                    if (const int n = Accumulator<N>::column(k / 2 * 2) + k % 2; n < outs)
+                        d_weight[n * p.depth + line * p.run + in_run] = sums[part].values[k / 2 * 4 + 2 * j + k % 2];
             }
-        }
-    });
-
-    if (!p.moments)
-        return;
-    __shared__ MomentSums<float> of_quads[threads / 4][4 * N];
-#pragma unroll
-    for (int k = 0; k < N; k++)
-        of_quads[threadIdx.x / 4][own_channel + k] = {(float)count, shift[k], sum[k], squares[k]};
-    __syncthreads();
-    if (threadIdx.x >= p.out)
-        return;
-    MomentSums<float> total = {};
-#pragma unroll 8
-    for (int i = 0; i < threads / 4; i++)
-        total.merge(of_quads[i][threadIdx.x]);
-    p.moments[blockIdx.x * p.out + threadIdx.x] = total;
-}
-
-/* d_weight [out, window] = g^T * windows, where g is the total gradient of z */
-template <class T, int N>
-FGI_DEVICE void backward(const Problem &p) {
-    const Lane lane(p);
-    const int own_channel = lane.place * N;
-    const bool has_term = p.args.moments.d_mean;
-    await_previous_kernel();
-    Pack<float, N> slope, shift;
-#pragma unroll
-    for (int k = 0; k < N; k++) {
-        const auto total = TotalGradient<float>::of(p.args.moments, min(own_channel + k, p.out - 1), p.inverse_rows);
-        slope[k] = total.slope, shift[k] = total.shift();
     }
+};
 
-    /* Outside z the windows are zero, or the sums are not stored. A half that is not the window's has a sum of its own.
-     */
-    float sums[N / 4][own_words][4] = {};
-    lane.each_turn([&](int first) {
-        Pack<uint32_t, own_words> windows[groups];
-        Pack<T, N> dz[groups] = {}, z[groups] = {};
-#pragma unroll
-        for (int g = 0; g < groups; g++) {
-            const int pixel = first + 8 * g;
-            const int64_t at = (int64_t)pixel * p.out + own_channel;
-            const bool is_inside = pixel < p.pixels && own_channel < p.out;
-            if (is_inside)
-                dz[g] = load_pack<N>((const T *)p.args.dz + at);
-            if (is_inside && has_term)
-                z[g] = load_pack<N>((const T *)p.args.z + at);
-            windows[g] = lane.load_window(pixel);
-        }
-        Pack<uint32_t, N / 2> totals[groups];
-#pragma unroll
-        for (int g = 0; g < groups; g++) {
-            auto total = widen(dz[g]);
-            const auto values = widen(z[g]);
-#pragma unroll
-            for (int k = 0; k < N; k++)
-                total[k] += fmaf(values[k], slope[k], shift[k]);
-            totals[g] = bit_cast<Pack<uint32_t, N / 2>>(has_term ? narrow_dithered<T>(total, first + 8 * g) : dz[g]);
-#pragma unroll
-            for (int t = 0; t < N / 2; t++)
-                totals[g][t] = transpose(totals[g][t]);
-#pragma unroll
-            for (int i = 0; i < own_words; i++)
-                windows[g][i] = transpose(windows[g][i]);
-        }
-#pragma unroll
-        for (int g = 0; g < groups; g += 2)
-#pragma unroll
-            for (int t = 0; t < N / 2; t += 2)
-#pragma unroll
-                for (int i = 0; i < own_words; i++)
-                    Warpgroup<T, false>::mma(sums[t / 2][i],
-                                             {totals[g][t], totals[g][t + 1], totals[g + 1][t], totals[g + 1][t + 1]},
-                                             windows[g][i], windows[g + 1][i]);
-    });
-
-    __shared__ float of_warps[warps][4 * N * 2 * FGI_STEM_WORDS];
-#pragma unroll
-    for (int t = 0; t < N / 2; t++)
-#pragma unroll
-        for (int i = 0; i < own_words; i++)
-#pragma unroll
-            for (int half = 0; half < 2; half++)
-                if (const int tap = lane.words[i].tap(p, half); tap >= 0)
-                    of_warps[lane.warp][channel_of<N>(t, lane.quad) * p.depth + tap] = sums[t / 2][i][t % 2 * 2 + half];
-    __syncthreads();
-    for (int i = threadIdx.x; i < p.out * p.depth; i += threads) {
-        float total = 0;
-#pragma unroll
-        for (int warp = 0; warp < warps; warp++)
-            total += of_warps[warp][i];
-        p.d_weight[blockIdx.x * p.out * p.depth + i] = total;
-    }
+template <template <class, bool, int> class Pass, class T, bool hopper, int N>
+__global__ void __launch_bounds__(threads, Pass<T, hopper, N>::blocks) stem_kernel(const __grid_constant__ Problem p) {
+    extern __shared__ __align__(128) char shared[];
+    if constexpr (Warpgroup<T, hopper>::is_usable)
+        Pass<T, hopper, N>::run(p, shared);
 }
 
-/* For up to 4 * N output channels */
-template <class T, int N, bool is_backward>
-__global__ void __launch_bounds__(threads, N == 4 ? 3 : 2) stem_kernel(const __grid_constant__ Problem p) {
-#if FGI_MMA
-    if constexpr (is_backward)
-        backward<T, N>(p);
-    else
-        forward<T, N>(p);
-#endif
+template <template <class, bool, int> class Pass, class T, bool hopper>
+auto kernel_of_slice(int slice) {
+    return slice == 16   ? stem_kernel<Pass, T, hopper, 16>
+           : slice == 32 ? stem_kernel<Pass, T, hopper, 32>
+                         : stem_kernel<Pass, T, hopper, 64>;
 }
 
-template <class T>
-auto kernel_for(bool is_backward, int out) {
-    return is_backward ? (out <= 16 ? stem_kernel<T, 4, true> : stem_kernel<T, 8, true>)
-                       : (out <= 16 ? stem_kernel<T, 4, false> : stem_kernel<T, 8, false>);
+template <class T, bool hopper>
+auto kernel_for(bool backward, int slice) {
+    return backward ? kernel_of_slice<Backward, T, hopper>(slice) : kernel_of_slice<Forward, T, hopper>(slice);
 }
 
 } // namespace
@@ -283,26 +447,35 @@ using namespace fgi::stem;
 
 void fgi_stem_conv(fgi_device *device, const fgi_conv_args *args) {
     const fgi_window &window = args->window;
+    const bool backward = args->dz, hopper = fgi_cuda_of(device)->hopper;
+    const int64_t pixels = fgi_pixels_out(&window);
     Problem p = {};
     p.args = *args;
-    p.pixels = (int)fgi_pixels_out(&window);
+    p.layout = fgi_stem_layout_of(args, backward);
     p.out = (int)args->out_channels;
-    p.depth = (int)fgi_conv_depth(args);
-    p.height = (int)window.h.in;
-    p.pitch = int(window.w.in * window.channels);
     p.run = int(window.w.kernel * window.channels);
-    p.lead = int(window.w.padding * window.channels % 2);
-    p.row_words = ceil_div(p.lead + p.run, 2);
-    p.out_width = Divisor<int>(window.w.out);
-    p.out_height = Divisor<int>(window.h.out);
-    p.inverse_rows = 1 / (float)p.pixels;
-    const auto kernel = (args->dtype == FG_F16 ? kernel_for<f16> : kernel_for<bf16>)(args->dz, p.out);
-    const unsigned blocks = lesser(resident_blocks(device, kernel, threads), ceil_div(p.pixels, warps * turn_pixels));
+    p.depth = (int)fgi_conv_depth(args);
+    p.pitch = int(window.w.in * window.channels);
+    p.x_values = int(fgi_pixels_in(&window) * window.channels);
+    p.used_height =
+        (int)lesser(window.h.in, greater((window.h.out - 1) * window.h.stride + window.h.kernel - window.h.padding, 0));
+    p.tiles_of_image = Divisor<int>(ceil_div(window.h.out, tile_height));
+    p.tiles = int(window.batch * p.tiles_of_image.value);
+    p.line_step = window.h.stride * p.layout.run_packs * core_packs;
+    p.run_packs = Divisor<int>(p.layout.run_packs);
+    p.inverse_rows = 1 / (float)pixels;
+
+    const auto for_f16 = hopper ? kernel_for<f16, true> : kernel_for<f16, false>;
+    const auto for_bf16 = hopper ? kernel_for<bf16, true> : kernel_for<bf16, false>;
+    const auto kernel = (args->dtype == FG_F16 ? for_f16 : for_bf16)(backward, p.layout.slice);
+    const int strips = (int)ceil_div(window.w.out, tile_width), slices = ceil_div(p.out, p.layout.slice);
+    const int room = greater(resident_blocks(device, kernel, threads, p.layout.bytes) / (strips * slices), 1);
+    const int of_strip = ceil_div(p.tiles, ceil_div(p.tiles, room)), blocks = strips * of_strip;
     Partials<float> partials(device);
-    if (args->dz)
+    if (backward)
         p.d_weight = partials.sums(blocks, p.out * p.depth, args->d_weight);
     else
-        p.moments = partials.moments(blocks, p.out, p.pixels, args->moments);
-    launch(device, kernel, {blocks, threads}, p);
+        p.moments = partials.moments(blocks, p.out, pixels, args->moments);
+    launch(device, kernel, {dim3(strips, of_strip, slices), threads, (size_t)p.layout.bytes}, p);
     partials.finish();
 }
