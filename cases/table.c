@@ -425,6 +425,8 @@ static const char *const large[] = {
     "involution2d x=6,64,56,56 kernel=7 padding=3 groups=4",
     "affine_act x=8,64,56,56 relu residual",
     "cross_entropy x=9,11,128,127",
+    "cross_entropy x=3,32,77,71 p=0.1 weighted unreduced",
+    "cross_entropy x=3,3,77,71 summed size=1",
     "conv_transpose2d x=8,64,64,64 out=32 kernel=2 stride=2 bias",
     "interpolate x=8,32,56,56 size=112,112",
     "moments x=8,64,56,56",

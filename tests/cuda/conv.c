@@ -37,6 +37,8 @@ Test(cuda, conv_of_many_weights) {
         "conv2d_fused x=6,32,37,37 out=392 kernel=1 norm relu bias",
         "conv2d_fused x=10,200,37,37 out=520 kernel=1 measure constant=0",
         "conv2d_fused x=7,392,37,35 out=392 kernel=1 norm relu measure",
+        "conv2d_fused x=29,520,37,35 out=104 kernel=1 norm relu bias measure",
+        "conv2d_fused x=29,120,37,35 out=520 kernel=1 norm relu measure",
     };
     for (size_t i = 0; i < COUNT(cases); i++)
         expect_agreement("bf16,f16", NULL, cases[i]);
@@ -132,23 +134,48 @@ Test(cuda, conv_sliding_over_whole_pixels) {
         expect_agreement("f32,bf16", NULL, cases[i]);
 }
 
-/* Windows that start or end in the middle of a word, each number of outputs, and warps that take several turns */
-Test(cuda, conv_of_stems) {
+/* Lines that start anywhere in a pack, each size of slice and of window, and blocks that take several tiles */
+static void expect_agreement_of_stems(void) {
     static const char *const cases[] = {
-        "conv2d_fused x=131,3,62,58 out=16 kernel=3 stride=2 padding=1 measure running constant=0",
+        "conv2d_fused x=531,3,62,58 out=16 kernel=3 stride=2 padding=1 measure running constant=0",
         "conv2d_fused x=5,3,37,42 out=24 kernel=3 stride=2 padding=1 bias measure constant=0",
         "conv2d_fused x=3,2,13,11 out=32 kernel=5,3 padding=3,2 constant=0",
         "conv2d_fused x=2,1,9,14 out=8 kernel=4,5 stride=1,2 padding=0,3 measure constant=0",
+        "conv2d_fused x=91,3,75,45 out=64 kernel=7 stride=2 padding=3 measure constant=0",
+        "conv2d_fused x=3,3,79,43 out=104 kernel=4 stride=4 bias constant=0",
+        "conv2d_fused x=3,8,19,9 out=40 kernel=3 padding=4 measure constant=0",
+        "conv2d_fused x=3,7,41,51 out=16 kernel=1,17 stride=8,7 measure constant=0",
     };
     for (size_t i = 0; i < COUNT(cases); i++)
         expect_agreement("bf16,f16", NULL, cases[i]);
 }
 
+Test(cuda, conv_of_stems) {
+    expect_agreement_of_stems();
+}
+
+Test(cuda, conv_of_stems_without_hopper) {
+    setenv("FG_CUDA_PORTABLE", "1", 1);
+    expect_agreement_of_stems();
+}
+
+/* Images that end between two strides, and a gradient that is added to another */
+Test(cuda, conv_of_subsampled_pixels) {
+    static const char *const cases[] = {
+        "conv2d_fused x=29,264,37,36 out=520 kernel=1 stride=2 measure running",
+        "conv2d_fused x=3,13,10,11 out=7 kernel=1 stride=3,1 bias layouts=o",
+        "chain x=5,64,17,18 out=128 kernel=1 stride=2 measure twice",
+        "chain x=3,13,10,11 out=7 kernel=1 stride=1,4 twice",
+    };
+    for (size_t i = 0; i < COUNT(cases); i++)
+        expect_agreement("f32,bf16", NULL, cases[i]);
+}
+
 /* Bands that cross images, skip rows or start inside a pack, and windows whose channels fill packs */
 Test(cuda, conv_of_gathered_rows) {
     static const char *const cases[] = {
-        "conv2d_fused x=40,3,9,7 out=24 kernel=3 stride=2 padding=2 measure constant=0",
-        "conv2d_fused x=64,5,14,3 out=16 kernel=2,3 stride=5,1 padding=0,1 measure constant=0",
+        "conv2d_fused x=40,3,9,7 out=20 kernel=3 stride=2 padding=2 measure constant=0",
+        "conv2d_fused x=64,5,14,3 out=12 kernel=2,3 stride=5,1 padding=0,1 measure constant=0",
         "conv2d_fused x=8,3,101,131 out=40 kernel=5,3 dilation=3,1 padding=6,1 measure constant=0",
         "conv2d_fused x=24,24,41,39 out=32 kernel=3,5 stride=1,2 padding=1,2 norm relu measure",
         "conv2d_fused x=5,72,23,21 out=56 kernel=3 dilation=2 padding=2 measure constant=0",

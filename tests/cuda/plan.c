@@ -2,7 +2,7 @@
  * CUDA, compiled once more. */
 #include "cuda/conv/plan.h"
 #include "cases.h"
-#include "cuda/conv/tiling.h"
+#include "cuda/conv/stem.h"
 #include "support.h"
 #include <stdio.h>
 #include <string.h>
@@ -97,7 +97,7 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
     if (method == FGI_CONV_NONE)
         return NULL;
     REQUIRE(kernel->shared_bytes <= card->max_shared_bytes);
-    REQUIRE((is_plain(method) || method == FGI_CONV_STEM) == (kernel->shared_bytes == 0));
+    REQUIRE(is_plain(method) == (kernel->shared_bytes == 0));
     REQUIRE(fgi_is_depthwise(args) == (method == FGI_CONV_SLIDING || method == FGI_CONV_ANY_WINDOW));
     if (is_plain(method)) { /* a wide kernel beside it may have seen to these */
         REQUIRE(!fuses_norm || plan->dx.method == FGI_CONV_WIDE);
@@ -131,7 +131,7 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
     }
     if (method == FGI_CONV_STEM) {
         REQUIRE(card->arch >= 80 && fg_dtype_size(args->dtype) == 2 && !args->norm.mean && !args->dx && aligned);
-        REQUIRE(fgi_conv_depth(args) <= 2 * (int64_t)FGI_STEM_WORDS && args->out_channels <= FGI_STEM_OUTS);
+        REQUIRE(fgi_conv_depth(args) <= 8 * (int64_t)FGI_STEM_MAX_WINDOW_PACKS && args->out_channels % 8 == 0);
     }
     if (method == FGI_CONV_TRANSPOSED) {
         REQUIRE(kernel->width >= (backward ? plan->out_channels : plan->in_channels));

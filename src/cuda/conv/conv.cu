@@ -1,6 +1,6 @@
 /* Carries out a convolution's plan (plan.h). From the outside in:
  *
- *     merge narrow groups
+ *     subsample for a strided 1x1, or merge narrow groups
  *         the passes of their own: norm and gate, rounding the weight | bias, moments, adding to dx
  *             repeat x for a depthwise multiplier, or pad the channels for a library
  *                 the kernels
@@ -8,6 +8,7 @@
  * Each layer hands the next the same kind of arguments, less what it has seen to. */
 #include "cuda/conv/depthwise/multiplier.cuh"
 #include "padding.cuh"
+#include "subsample.cuh"
 
 namespace fgi {
 namespace {
@@ -206,6 +207,10 @@ void backward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args
 
 template <class Direction>
 void convolve(fgi_device *device, const fgi_conv_args &args, Planner *planner, Direction direction) {
+    if (only_subsamples(args))
+        return with_subsampled_input(device, args, [&](const fgi_conv_args &inner) {
+            direction(device, make_plan(device, inner, planner), inner);
+        });
     const fgi_conv_plan plan = make_plan(device, args, planner);
     if (plan.groups < args.groups)
         with_merged_groups(device, args, plan.groups,
@@ -221,13 +226,15 @@ using namespace fgi;
 
 size_t fgi_cuda_conv_stash_bytes(fgi_device *device, const fgi_conv_args *args) {
     const fgi_card card = card_of(device);
-    const fgi_conv_stash stash = fgi_plan_conv_forward(args, &card).stash;
+    const fgi_conv_args planned = without_subsampling(*args);
+    const fgi_conv_stash stash = fgi_plan_conv_forward(&planned, &card).stash;
     return stash.weight_bytes + stash.input_bytes;
 }
 
 bool fgi_cuda_conv_rounds_weight(fgi_device *device, const fgi_conv_args *args) {
     const fgi_card card = card_of(device);
-    const fgi_conv_plan plan = fgi_plan_conv_forward(args, &card);
+    const fgi_conv_args planned = without_subsampling(*args);
+    const fgi_conv_plan plan = fgi_plan_conv_forward(&planned, &card);
     return plan.rounds_weight && plan.groups == args->groups;
 }
 

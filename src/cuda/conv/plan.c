@@ -4,6 +4,7 @@
  * When a step gives the norm or the moments to a pass of their own, it takes them out of its copy of the arguments, and
  * the later steps see what the kernels will. */
 #include "plan.h"
+#include "stem.h"
 #include "tiling.h"
 
 enum {
@@ -188,15 +189,12 @@ static fgi_conv_kernel fused(const fgi_conv_args *args, const fgi_card *card, bo
 
 /* ---- Stem ---- */
 
-/* The rows of x must be whole words, and every window must start at the same place in one. */
-static bool suits_stem(const fgi_conv_args *args, const fgi_card *card) {
-    const fgi_axis h = args->window.h, w = args->window.w;
-    const int64_t in = args->window.channels, out = args->out_channels;
-    return card->arch >= 80 && suits_tensor_core_kernels(args) && images_are_aligned(args) &&
-           !fgi_is_pointwise(&args->window) && !args->norm.mean && !args->dx && out % 8 == 0 && out <= FGI_STEM_OUTS &&
-           can_gather(&h) && can_gather(&w) && h.dilation == 1 && w.dilation == 1 && w.in * in % 2 == 0 &&
-           w.stride * in % 2 == 0 && h.kernel * fgi_pieces(w.padding * in % 2 + w.kernel * in, 2) <= FGI_STEM_WORDS &&
-           (w.in + 2 * (int64_t)w.padding) * in < 1 << 24 && args->window.batch * h.in < MAX_ROWS;
+static fgi_conv_kernel stem(const fgi_conv_args *args, const fgi_card *card, bool backward) {
+    if (card->arch < 80 || !suits_tensor_core_kernels(args) || !images_are_aligned(args) ||
+        fgi_is_pointwise(&args->window) || args->norm.mean || args->dx || !fgi_stem_takes(args))
+        return none;
+    const size_t bytes = (size_t)fgi_stem_layout_of(args, backward).bytes;
+    return bytes <= card->max_shared_bytes ? (fgi_conv_kernel){.method = FGI_CONV_STEM, .shared_bytes = bytes} : none;
 }
 
 /* ---- Wide ---- */
@@ -497,8 +495,9 @@ static fgi_conv_plan plan_conv(fgi_conv_args args, const fgi_card *card, bool ba
     if (plan.groups != args.groups)
         args.weight = moved_to_scratch(args.weight), args.d_weight = moved_to_scratch(args.d_weight);
     args.groups = plan.groups;
-    if (suits_stem(&args, card))
-        assign(&plan, &args, backward, (fgi_conv_kernel){.method = FGI_CONV_STEM});
+    const fgi_conv_kernel by_stem = stem(&args, card, backward);
+    if (by_stem.method)
+        assign(&plan, &args, backward, by_stem);
     else
         (backward ? plan_dense_backward : plan_dense_forward)(&plan, args, card);
     return plan;
