@@ -10,16 +10,18 @@
 namespace fgi {
 namespace {
 
-constexpr int threads = 256, per_thread = 4, chunk = threads * per_thread, table_size = 160;
+constexpr int threads = 256, table_size = 160;
+/* Elements for each thread. The inspection reads one array, and needs more of it in flight to fill the bus. */
+constexpr int per_thread = 4, inspected_per_thread = 16;
 
 /* Each block takes one chunk of one tensor. Tensor i has the blocks from first_block[i] up to first_block[i + 1]. */
 struct Table {
-    int count;
+    int count, chunk;
     unsigned first_block[table_size + 1];
     fgi_update updates[table_size];
 
-    Table(const fgi_optimizer_args *args, int64_t first)
-        : count((int)lesser(args->count - first, table_size)), first_block(), updates() {
+    Table(const fgi_optimizer_args *args, int64_t first, int chunk)
+        : count((int)lesser(args->count - first, table_size)), chunk(chunk), first_block(), updates() {
         for (int i = 0; i < count; i++) {
             updates[i] = args->host_updates[first + i];
             first_block[i + 1] = first_block[i] + (unsigned)ceil_div(updates[i].count, chunk);
@@ -27,18 +29,18 @@ struct Table {
     }
     unsigned blocks() const { return first_block[count]; }
 
-    /* Of the calling block, by binary search */
-    FGI_DEVICE int own_tensor() const {
+    /* By binary search */
+    FGI_DEVICE int tensor_of(unsigned block) const {
         int low = 0, high = count;
         while (high - low > 1) {
             const int middle = (low + high) / 2;
-            (first_block[middle] <= blockIdx.x ? low : high) = middle;
+            (first_block[middle] <= block ? low : high) = middle;
         }
         return low;
     }
     /* The calling thread's first; its others follow at steps of `threads`. */
-    FGI_DEVICE int64_t own_element(int tensor) const {
-        return (int64_t)(blockIdx.x - first_block[tensor]) * chunk + threadIdx.x;
+    FGI_DEVICE int64_t own_element(unsigned block, int tensor) const {
+        return (int64_t)(block - first_block[tensor]) * chunk + threadIdx.x;
     }
 };
 
@@ -62,25 +64,27 @@ FGI_DEVICE void with_own_type(fg_dtype dtype, Function function) {
     }
 }
 
-/* squares [blocks] gets each chunk's sum of squares, unless it is null. */
+/* squares [blocks] gets each chunk's sum of squares, unless it is null. The chunks go from last to first, so that the
+ * update, which goes the other way, starts on gradients that are still in the cache. */
 __global__ void __launch_bounds__(threads)
     inspect_kernel(const __grid_constant__ Table table, unsigned *not_finite_tag, double *squares) {
-    const int tensor = table.own_tensor();
+    const unsigned block = gridDim.x - 1 - blockIdx.x;
+    const int tensor = table.tensor_of(block);
     const fgi_update update = table.updates[tensor];
-    const int64_t first_element = table.own_element(tensor);
+    const int64_t first_element = table.own_element(block, tensor);
     await_previous_kernel();
     bool finite = true;
     double sum = 0;
     with_own_type(update.dtype, [&](auto zero) {
         using T = decltype(zero);
-        Wide<T> gs[per_thread];
+        Wide<T> gs[inspected_per_thread];
 #pragma unroll
-        for (int k = 0; k < per_thread; k++) {
+        for (int k = 0; k < inspected_per_thread; k++) {
             const int64_t i = first_element + k * threads;
             gs[k] = Wide<T>(i < update.count ? ((const T *)update.gradient)[i] : zero);
         }
 #pragma unroll
-        for (int k = 0; k < per_thread; k++) {
+        for (int k = 0; k < inspected_per_thread; k++) {
             finite = finite && isfinite(gs[k]);
             if (squares)
                 sum += (double)gs[k] * gs[k];
@@ -92,7 +96,7 @@ __global__ void __launch_bounds__(threads)
         return;
     sum = sum_block(sum);
     if (threadIdx.x == 0)
-        squares[blockIdx.x] = sum;
+        squares[block] = sum;
 }
 
 __global__ void plan_kernel(fgi_optimizer_args args, const double *squares, int64_t count, fgi_words *words,
@@ -181,11 +185,11 @@ FGI_DEVICE void update_chunk(const fgi_optimizer_args &args, const fgi_update &u
 
 __global__ void __launch_bounds__(threads) update_kernel(const __grid_constant__ Table table, fgi_optimizer_args args,
                                                          const Plan *plan, const Corrections *corrections) {
-    const int tensor = table.own_tensor();
+    const int tensor = table.tensor_of(blockIdx.x);
     const fgi_update update = table.updates[tensor];
     await_previous_kernel();
     with_own_type(update.dtype, [&](auto zero) {
-        update_chunk<decltype(zero)>(args, update, table.own_element(tensor), plan, corrections + tensor);
+        update_chunk<decltype(zero)>(args, update, table.own_element(blockIdx.x, tensor), plan, corrections + tensor);
     });
 }
 
@@ -197,20 +201,20 @@ using namespace fgi;
 void fgi_cuda_optimizer_step(fgi_device *device, const fgi_optimizer_args *args) {
     int64_t chunks = 0;
     for (int64_t i = 0; i < args->count && args->max_norm > 0; i++)
-        chunks += ceil_div(args->host_updates[i].count, chunk);
+        chunks += ceil_div(args->host_updates[i].count, threads * inspected_per_thread);
     double *const squares = chunks > 0 ? scratch<double>(device, chunks) : nullptr;
     Plan *const plan = scratch<Plan>(device, 1);
     Corrections *const corrections = scratch<Corrections>(device, table_size);
 
     for (int64_t first = 0, done = 0; first < args->count; first += table_size) {
-        const Table table(args, first);
+        const Table table(args, first, threads * inspected_per_thread);
         launch(device, inspect_kernel, {table.blocks(), threads}, table, &device->words->not_finite_tag,
                squares ? squares + done : nullptr);
         done += table.blocks();
     }
     launch(device, plan_kernel, {1, squares ? 1024u : 1u}, *args, squares, chunks, device->words, plan);
     for (int64_t first = 0; first < args->count; first += table_size) {
-        const Table table(args, first);
+        const Table table(args, first, threads * per_thread);
         if (args->adamw)
             launch(device, count_adamw_kernel, {1, (unsigned)table.count}, table, args->beta1, args->beta2, plan,
                    corrections);
