@@ -197,11 +197,13 @@ static void visit(const fgi_pass *p, fg_node *node) {
 void fgi_propagate(fgi_pass *p, fg_tensor seed) {
     const fgi_caller caller = p->fg->caller;
     p->fg->caller = FGI_RULE;
+    fgi_launch_postponed(p->fg); /* those of an outer pass, which must not be lost if this one fails */
     mark_needed_inputs(p);
     check_rules(p);
     order_latest_first(p);
     fgi_accumulate(p->fg, &p->output->node->outputs[p->output->output], seed);
     for (fg_node *node = p->nodes; node && p->fg->status == FG_OK; node = node->next)
         visit(p, node);
+    fgi_launch_postponed(p->fg);
     p->fg->caller = caller;
 }

@@ -3,11 +3,11 @@
 #include "element.h"
 #include "threads.h"
 
-static int64_t filter_size(const fgi_dirac_args *a) {
+static int64_t filter_size(const fgi_dirac_job *a) {
     return a->kernel_h * a->kernel_w * a->in_channels;
 }
 
-static double filter_dot(const fgi_dirac_args *a, const void *other, int64_t o) {
+static double filter_dot(const fgi_dirac_job *a, const void *other, int64_t o) {
     double sum = 0;
     for (int64_t i = o * filter_size(a), end = i + filter_size(a); i < end; i++)
         sum += get(a->dtype, a->weight, i) * get(a->dtype, other, i);
@@ -15,7 +15,7 @@ static double filter_dot(const fgi_dirac_args *a, const void *other, int64_t o) 
 }
 
 /* Where filter o of the identity has its 1 in this part, or -1. */
-static int64_t identity_tap(const fgi_dirac_args *a, int64_t o, int64_t part) {
+static int64_t identity_tap(const fgi_dirac_job *a, int64_t o, int64_t part) {
     const int64_t run = a->in_channels / a->parts, centre = a->kernel_h / 2 * a->kernel_w + a->kernel_w / 2;
     return o < run ? o * filter_size(a) + centre * a->in_channels + part * run + o : -1;
 }
@@ -25,7 +25,7 @@ static double clamped(double norm) {
 }
 
 static void forward_task(const void *job, fgi_task task) {
-    const fgi_dirac_args *a = job;
+    const fgi_dirac_job *a = job;
     for (int64_t o = task.begin; o < task.end; o++) {
         const double scale = get(a->dtype, a->beta, o) / clamped(sqrt(filter_dot(a, a->weight, o)));
         for (int64_t i = o * filter_size(a), end = i + filter_size(a); i < end; i++)
@@ -36,7 +36,7 @@ static void forward_task(const void *job, fgi_task task) {
 }
 
 static void backward_task(const void *job, fgi_task task) {
-    const fgi_dirac_args *a = job;
+    const fgi_dirac_job *a = job;
     for (int64_t o = task.begin; o < task.end; o++) {
         const double norm = sqrt(filter_dot(a, a->weight, o)), n = clamped(norm);
         const double d_beta = filter_dot(a, a->dy, o) / n, scale = get(a->dtype, a->beta, o) / n;
@@ -52,9 +52,17 @@ static void backward_task(const void *job, fgi_task task) {
 }
 
 void fgi_cpu_dirac_forward(fgi_device *device, const fgi_dirac_args *args) {
-    fgi_parallel(device, args->out_channels, 8 * filter_size(args), forward_task, args);
+    for (const fgi_dirac_job *a = args->host_jobs; a < args->host_jobs + args->count; a++) {
+        const fgi_copy_args rounding = fgi_conversion(a->rounded_type, a->rounded, a->dtype, a->y ? a->y : a->weight,
+                                                      a->out_channels * filter_size(a));
+        if (a->y)
+            fgi_parallel(device, a->out_channels, 8 * filter_size(a), forward_task, a);
+        if (a->rounded)
+            device->backend->copy(device, &rounding);
+    }
 }
 
 void fgi_cpu_dirac_backward(fgi_device *device, const fgi_dirac_args *args) {
-    fgi_parallel(device, args->out_channels, 8 * filter_size(args), backward_task, args);
+    for (const fgi_dirac_job *a = args->host_jobs; a < args->host_jobs + args->count; a++)
+        fgi_parallel(device, a->out_channels, 8 * filter_size(a), backward_task, a);
 }

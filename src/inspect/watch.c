@@ -111,8 +111,11 @@ void fgi_watch_after(fg_node *node, bool backward, const fg_tensor from[], const
     fgi_watch *watch = fg->watch;
     if (watch->depth == 0) /* the watch began inside this op */
         return;
-    if (watch->profile)
+    if (watch->profile) {
+        if (fg->status == FG_OK)
+            fgi_launch_postponed(fg); /* its time is this op's */
         fgi_profile_leave(fg, node->op.name, backward, traffic(node, backward, from, to));
+    }
     if (--watch->depth > 0)
         return;
     const fgi_observer *observer = fgi_observe(fg, NULL); /* what these read is none of the program's doing */

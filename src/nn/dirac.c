@@ -1,5 +1,6 @@
 /* The Dirac convolution layer, and folding a trained one into a plain convolution. */
 #include "module.h"
+#include "ops/window/weights.h"
 #include "ops/window/window.h"
 #include <math.h>
 
@@ -10,10 +11,18 @@ typedef struct {
     bool ncrelu;
 } dirac_settings;
 
+static int parts_of(const fg_module *self) {
+    return ((const dirac_settings *)self->settings)->ncrelu ? 2 : 1;
+}
+
 static fg_tensor whole_weight(const fg_module *self) {
-    const dirac_settings *settings = self->settings;
     return fg_dirac_weight(fgi_member_at(self, WEIGHT), fgi_member_at(self, ALPHA), fgi_member_at(self, BETA),
-                           settings->ncrelu ? 2 : 1);
+                           parts_of(self));
+}
+
+void fgi_expect_dirac(const fg_module *layer, fgi_prepared **list) {
+    const fg_tensor in[] = {fgi_member_at(layer, WEIGHT), fgi_member_at(layer, ALPHA), fgi_member_at(layer, BETA)};
+    fgi_expect_weight(list, in, parts_of(layer));
 }
 
 static fg_tensor dirac_forward(fg_module *self, fg_tensor x) {

@@ -1,5 +1,7 @@
 /* Running modules. While one runs, ops may defer their work so that it fuses (fusion/defer.h). */
+#include "inspect/watch.h"
 #include "module.h"
+#include "ops/window/weights.h"
 #include <string.h>
 
 static size_t write_path(const fg_module *module, char path[FGI_LAYER_PATH]) {
@@ -43,16 +45,33 @@ static void run(fg_module *module, const fg_tensor in[], fg_tensor out[]) {
     fgi_sweep_calls(fg);
 }
 
+static void expect_weights(const fg_module *module, fgi_prepared **list) {
+    if (module->type == FGI_DIRAC_LAYER)
+        fgi_expect_dirac(module, list);
+    else
+        for (uint32_t i = 0; i < module->member_count; i++)
+            fgi_expect_weight(list, (const fg_tensor[FGI_DIRAC_INPUTS]){module->members[i].tensor}, 1);
+    for (uint32_t i = 0; i < module->child_count; i++)
+        expect_weights(module->children[i], list);
+}
+
 /* Nothing stays deferred once the program, or an op's rule, has its results. */
 static void run_outermost(fg_module *module, const fg_tensor in[], fg_tensor out[]) {
     fg_context *fg = module->context;
     const fgi_caller caller = fg->caller;
     const uint64_t first_call = fg->calls.made;
     const fg_scope scope = fg_scope_begin(fg);
+    fgi_prepared *const outer = fg->prepared, *weights = NULL;
+    if (fg->fusion && !fgi_is_watched(fg)) /* a tool sees each op do its own work */
+        expect_weights(module, &weights);
+    fgi_prepare_weights(fg, weights);
+    fg->prepared = fg->status == FG_OK ? weights : NULL;
     fg->caller = FGI_MODULE;
     run(module, in, out);
     fg->caller = caller;
     fgi_finish_calls(fg, first_call);
+    fg->prepared = outer;
+    fgi_drop_prepared(fg, weights);
     return_all(scope, module->outputs, out);
     fgi_drop_recipes(fg, false);
 }

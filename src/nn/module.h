@@ -72,12 +72,13 @@ fg_tensor fgi_run(fg_module *module, fg_tensor x);
 /* Exchanges the training switches of a tree with those in modes (if not NULL) from `next` on; returns their end. */
 size_t fgi_swap_modes(fg_module *module, bool *modes, size_t next);
 
-/* ---- conv.c, batch_norm.c ---- */
+/* ---- conv.c, batch_norm.c, dirac.c ---- */
 
 bool fgi_check_sizes(fg_context *fg, const char *kind, int in, int out);
 /* Registers these values as a convolution's `weight`, laid out as its kernels want it. */
 void fgi_register_weight(fg_module *module, fg_tensor values);
 /* A batch norm in evaluation mode is x * scale + shift. */
 void fgi_batch_norm_as_affine(const fg_module *norm, fg_tensor *scale, fg_tensor *shift);
+void fgi_expect_dirac(const fg_module *layer, fgi_prepared **list); /* fgi_expect_weight of its weight */
 
 #endif

@@ -12,6 +12,8 @@ typedef struct fg_node fg_node;
 typedef struct fgi_tensor fgi_tensor;
 typedef struct fgi_call fgi_call;
 typedef struct fgi_watch fgi_watch;
+typedef struct fgi_prepared fgi_prepared;
+typedef struct fgi_postponed fgi_postponed;
 
 typedef struct {
     fgi_tensor *tensor;
@@ -83,6 +85,8 @@ struct fg_context {
     fgi_loop forward_loop, backward_loop, step_loop;
     bool warned_of_loop;
     fgi_calls calls;
+    fgi_prepared *prepared; /* these two lists belong to ops/window/weights.c */
+    fgi_postponed *postponed;
     bool fusion, sync_batch_norm;
     double momentum_override; /* if not 0, every running statistic moves by this momentum */
     /* From this rank's moments to those of all ranks, towards which it moves the running statistics */

@@ -3,10 +3,11 @@
 #include "kernels/conv.h"
 #include "conv.h"
 #include "ops/direct.h"
+#include "weights.h"
 #include "window.h"
 
 enum { WEIGHT = FGI_NORM_INPUTS, BIAS, GATE, INPUTS };
-enum { SAVED_WEIGHT = FGI_FREE_SLOTS, SAVED_STASH, SAVED_GATE };
+enum { SAVED_WEIGHT = FGI_FREE_SLOTS, SAVED_STASH, SAVED_ROUNDED, SAVED_GATE };
 
 static fgi_conv_args geometry(const fgi_bilinear *form) {
     return (fgi_conv_args){.dtype = form->dtypes[FGI_IMAGE],
@@ -51,7 +52,10 @@ static void conv_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], c
     if (args.window.batch == 0 || fg->status != FG_OK)
         return;
 
-    fg_tensor stash = FG_NONE;
+    fg_tensor stash = FG_NONE, rounded = FG_NONE;
+    if (FGI_PICK(&fg->device, conv_rounds_weight)(&fg->device, &args))
+        rounded = fgi_prepared_rounding(in[WEIGHT], args.dtype);
+    args.rounded_weight = fgi_in(rounded, FG_ROW_MAJOR);
     const size_t stash_bytes = node->recorded ? FGI_PICK(&fg->device, conv_stash_bytes)(&fg->device, &args) : 0;
     if (stash_bytes > 0)
         args.stash = fgi_out(fg, &stash, FG_U8, FG_SHAPE((int64_t)stash_bytes), FG_ROW_MAJOR);
@@ -63,6 +67,7 @@ static void conv_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], c
     fgi_save_norm(node, FGI_X, reads_x ? in : (const fg_tensor[FGI_NORM_INPUTS]){FG_NONE});
     fg_save(node, SAVED_WEIGHT, goes_back ? in[WEIGHT] : FG_NONE);
     fg_save(node, SAVED_STASH, stash);
+    fg_save(node, SAVED_ROUNDED, rounded);
 }
 
 /* What the backward kernel does, through ops. */
@@ -107,6 +112,7 @@ static void conv_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_
     args.norm = norm_of(in, conv);
     args.weight = fgi_in(fg_saved(node, SAVED_WEIGHT), FG_CHANNELS_LAST);
     args.stash = (void *)fgi_in(fg_saved(node, SAVED_STASH), FG_ROW_MAJOR);
+    args.rounded_weight = fgi_in(fg_saved(node, SAVED_ROUNDED), FG_ROW_MAJOR);
     args.dz = fgi_in(dz, FG_CHANNELS_LAST);
     args.has_bias = fg_input_shape(node, BIAS).rank >= 0;
     if (through_moments) {

@@ -1,28 +1,19 @@
 /* DiracNet's weight: alpha * identity + beta * weight / |weight|, for each output channel. */
-#include "kernels/dirac.h"
 #include "ops/op.h"
+#include "weights.h"
 #include <fusegrad/window.h>
 #include <math.h>
 
-enum { WEIGHT, ALPHA, BETA, INPUTS };
-
-static fgi_dirac_args dirac_args(const fg_tensor in[], const void *parts) {
-    const fg_shape shape = fg_shape_of(in[WEIGHT]);
-    return (fgi_dirac_args){.dtype = fg_dtype_of(in[WEIGHT]),
-                            .out_channels = shape.dims[0],
-                            .in_channels = shape.dims[1],
-                            .kernel_h = shape.dims[2],
-                            .kernel_w = shape.dims[3],
-                            .parts = *(const int *)parts,
-                            .weight = fgi_in(in[WEIGHT], FG_CHANNELS_LAST),
-                            .alpha = fgi_in(in[ALPHA], FG_ROW_MAJOR),
-                            .beta = fgi_in(in[BETA], FG_ROW_MAJOR)};
-}
+enum { WEIGHT = FGI_DIRAC_WEIGHT, ALPHA = FGI_DIRAC_ALPHA, BETA = FGI_DIRAC_BETA, INPUTS = FGI_DIRAC_INPUTS };
 
 static void dirac_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
-    fgi_dirac_args args = dirac_args(in, attrs);
-    args.y = fgi_out(node->context, &out[0], args.dtype, fg_shape_of(in[WEIGHT]), FG_CHANNELS_LAST);
-    FGI_LAUNCH(node->context, dirac_forward, &args);
+    const int parts = *(const int *)attrs;
+    out[0] = fgi_prepared_dirac(in, parts);
+    if (!fgi_given(out[0])) {
+        fgi_dirac_job job = fgi_dirac_job_of(in, parts);
+        job.y = fgi_out(node->context, &out[0], job.dtype, fg_shape_of(in[WEIGHT]), FG_CHANNELS_LAST);
+        FGI_LAUNCH(node->context, dirac_forward, &((fgi_dirac_args){1, &job}));
+    }
     for (int i = 0; i < INPUTS; i++)
         fg_save(node, i, in[i]);
 }
@@ -46,18 +37,39 @@ static void compose_backward(const fg_tensor in[], int parts, fg_tensor g, fg_te
     grad_in[BETA] = fg_reshape(along, vector);
 }
 
+/* Only gradients that go straight to leaves without hooks gain by waiting, and nobody can keep one of those if the
+ * pass fails first. A write through a raw pointer, or to a twin, could not be seen coming. */
+static bool can_wait(const fg_node *node, const fg_tensor tensors[FGI_DIRAC_TENSORS]) {
+    bool can = node->context->fusion;
+    for (const fgi_input *input = node->inputs; input < node->inputs + INPUTS; input++)
+        can = can && (!input->needed || (fgi_is_leaf(input->node) && !input->node->outputs[0].hook));
+    for (int i = 0; i <= INPUTS; i++)
+        can = can && !fgi_peek(tensors[i])->storage->exposed && !fgi_peek(tensors[i])->storage->twin;
+    return can;
+}
+
 static void dirac_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
-    const fg_tensor in[] = {fg_saved(node, WEIGHT), fg_saved(node, ALPHA), fg_saved(node, BETA)};
+    fg_context *fg = node->context;
+    const int parts = *(const int *)attrs;
+    fg_tensor tensors[FGI_DIRAC_TENSORS] = {fg_saved(node, WEIGHT), fg_saved(node, ALPHA), fg_saved(node, BETA),
+                                            grad[0]};
     if (fgi_recording(node)) {
-        compose_backward(in, *(const int *)attrs, grad[0], grad_in);
+        compose_backward(tensors, parts, grad[0], grad_in);
         return;
     }
-    fgi_dirac_args args = dirac_args(in, attrs);
-    void **const gradients[] = {&args.d_weight, &args.d_alpha, &args.d_beta};
-    args.dy = fgi_in(grad[0], FG_CHANNELS_LAST);
-    for (int i = 0; i < INPUTS; i++)
-        *gradients[i] = fgi_out(node->context, &grad_in[i], args.dtype, fg_input_shape(node, i), FG_CHANNELS_LAST);
-    FGI_LAUNCH(node->context, dirac_backward, &args);
+    for (int i = 0; i <= INPUTS; i++) /* a copy must live as long as the job */
+        tensors[i] = fgi_as_channels_last(tensors[i], fg_dtype_of(tensors[i]));
+    fgi_dirac_job job = fgi_dirac_job_of(tensors, parts);
+    void **const gradients[] = {&job.d_weight, &job.d_alpha, &job.d_beta};
+    job.dy = fgi_in(tensors[INPUTS], FG_CHANNELS_LAST);
+    for (int i = 0; i < INPUTS; i++) {
+        *gradients[i] = fgi_out(fg, &grad_in[i], job.dtype, fg_input_shape(node, i), FG_CHANNELS_LAST);
+        tensors[INPUTS + 1 + i] = grad_in[i];
+    }
+    if (fg->status == FG_OK && can_wait(node, tensors))
+        fgi_postpone_dirac(&job, tensors);
+    else
+        FGI_LAUNCH(fg, dirac_backward, &((fgi_dirac_args){1, &job}));
 }
 
 static int describe_dirac(const void *attrs, fg_attribute out[]) {
