@@ -328,6 +328,9 @@ static const char *const layers[] = {
     "im2col x=2,16,15,17 kernel=3 stride=2 padding=1 layouts=r incoming=r",
     "col2im x=2,32,14,14 kernel=3 padding=1",
     "dirac_weight x=64,128,3,3 size=2",
+    "dirac_weight x=5,600,3,3 size=2",
+    "dirac_weight x=70,135,3,3 size=3",
+    "dirac_weight x=7,6,2,3 size=2",
     /* Many rows or long ones, rows that are all padding, strides beyond the kernel, and images of one row or pixel */
     "matmul x=1601,19 y=19,21",
     "chain x=1,16,4,1100 out=16 kernel=3,2 padding=1,0 norm relu measure twice",

@@ -159,6 +159,27 @@ static bool fits_on_load(const fgi_chain *chain) {
            (last->kind == FGI_LINEAR_OP ? z->shape.rank == 2 : norm.same_shape);
 }
 
+/* An NCReLU with no norm before it. Alone it would keep a row-major x row-major, which no convolution reads. */
+static bool fits_lone_ncrelu(const fgi_chain *chain) {
+    const fgi_call *ncrelu = chain->calls[chain->length - 1], *last = chain->calls[0];
+    const fgi_tensor *x = ncrelu->operands[0];
+    if (((const fgi_activation *)ncrelu->attrs)->kind != FG_NCRELU || x->shape.rank != 4 ||
+        fgi_is_dense(x, fgi_layout_order(4, FG_ROW_MAJOR)) || fgi_count(&x->shape) == 0)
+        return false;
+    return last == ncrelu ||
+           (takes_ncrelu(last->attrs) && !ncrelu->loaded && !x->deferred && x->dtype == last->result->dtype);
+}
+
+/* The kernels take an activation only with a norm, so this puts one that changes nothing before a lone NCReLU. */
+static fgi_norm_attrs identity_norm(const fgi_call *ncrelu, fg_tensor in[FGI_NORM_INPUTS]) {
+    fgi_operands_of(ncrelu, in);
+    const fg_dtype wide = fgi_wide_type(ncrelu->result->dtype);
+    const fg_shape vector = FG_SHAPE(ncrelu->operands[0]->shape.dims[1]);
+    in[FGI_NORM_MEAN] = in[FGI_NORM_BIAS] = fg_full(ncrelu->context, wide, vector, 0);
+    in[FGI_NORM_VARIANCE] = in[FGI_NORM_WEIGHT] = fg_full(ncrelu->context, wide, vector, 1);
+    return (fgi_norm_attrs){.activation.kind = FG_NCRELU, .only_bias = true};
+}
+
 static fg_measured run_convolution(const fgi_chain *chain, const fg_running_options *measure) {
     const normed norm = norm_of(chain);
     fgi_conv_attrs conv = *(const fgi_conv_attrs *)chain->calls[0]->attrs;
@@ -167,8 +188,8 @@ static fg_measured run_convolution(const fgi_chain *chain, const fg_running_opti
     input[FGI_X] = own[0];
     if (norm.call)
         fgi_operands_of(norm.call, input);
-    conv.norm = norm.attrs;
-    conv.has_norm = norm.call != NULL;
+    conv.has_norm = chain->length > 1;
+    conv.norm = norm.call || !conv.has_norm ? norm.attrs : identity_norm(chain->calls[1], input);
     conv.measures = measure != NULL;
     if (measure)
         conv.running = *measure;
@@ -185,13 +206,14 @@ static bool has_bias(const fgi_chain *chain) {
 #define ONE(op) {FGI_##op##_OP, false}
 #define MAYBE(op) {FGI_##op##_OP, true}
 static const fgi_pattern patterns[] = {
-    {{ONE(CONV), MAYBE(GATE), MAYBE(ACTIVATION), ONE(NORM)},                fits_on_load,  run_convolution},
-    {{ONE(LINEAR), MAYBE(ACTIVATION), ONE(NORM)},                           fits_on_load,  run_convolution},
-    {{ONE(MEAN), MAYBE(ACTIVATION), ONE(NORM)},                             fits_mean,     run_mean},
-    {{MAYBE(ACTIVATION), ONE(ADD), MAYBE(GATE), MAYBE(GATE), ONE(NORM)},    fits_one_pass, run_one_pass},
-    {{MAYBE(GATE), MAYBE(GATE), MAYBE(ACTIVATION), ONE(NORM)},              fits_one_pass, run_one_pass},
-    {{ONE(CONV)},                                                           NULL,          run_convolution},
-    {{ONE(LINEAR)},                                                         has_bias,      run_convolution},
+    {{ONE(CONV), MAYBE(GATE), MAYBE(ACTIVATION), ONE(NORM)},                fits_on_load,     run_convolution},
+    {{ONE(LINEAR), MAYBE(ACTIVATION), ONE(NORM)},                           fits_on_load,     run_convolution},
+    {{ONE(MEAN), MAYBE(ACTIVATION), ONE(NORM)},                             fits_mean,        run_mean},
+    {{MAYBE(ACTIVATION), ONE(ADD), MAYBE(GATE), MAYBE(GATE), ONE(NORM)},    fits_one_pass,    run_one_pass},
+    {{MAYBE(GATE), MAYBE(GATE), MAYBE(ACTIVATION), ONE(NORM)},              fits_one_pass,    run_one_pass},
+    {{MAYBE(CONV), ONE(ACTIVATION)},                                        fits_lone_ncrelu, run_convolution},
+    {{ONE(CONV)},                                                           NULL,             run_convolution},
+    {{ONE(LINEAR)},                                                         has_bias,         run_convolution},
 };
 // clang-format on
 
@@ -227,6 +249,9 @@ fg_measured fgi_run_chain(const fgi_chain *chain, const fg_running_options *meas
     const normed norm = norm_of(chain), shortcut = shortcut_of(chain);
     allow_overwriting(&norm, first_node);
     allow_overwriting(&shortcut, first_node);
+    const fgi_call *first = chain->calls[chain->length - 1];
+    if (first->kind == FGI_ACTIVATION_OP && !first->result->will_require_grad)
+        fgi_copy_on_write(first->operands[0], first_node);
     return out;
 }
 

@@ -23,6 +23,7 @@ sources += files(
   'window/interpolate.c',
   'window/involution.c',
   'window/pool.c',
+  'window/weights.c',
   'window/window.c',
 )
 subdir('norm')

@@ -52,7 +52,7 @@ fg_tensor fg_ncrelu(fg_tensor x) {
     const fgi_tensor *tensor = fgi_lazy_ranked_argument(x.context, "ncrelu", "x", x, "[N,C,...]");
     if (!tensor)
         return fgi_failed(x.context);
-    if (!tensor->deferred || tensor->shape.dims[1] == 1) /* one channel lies row-major too, and so does its result */
+    if (tensor->shape.dims[1] == 1) /* one channel lies row-major too, and so does its result */
         return run_alone(&x, NULL);
     fgi_request request = {.kind = FGI_ACTIVATION_OP,
                            .name = "ncrelu",

@@ -190,6 +190,7 @@ DeviceTest(patterns, every_activation_fuses_after_a_norm_or_a_bias) {
         {"Sa", "reshape conv2d affine_act* "},
         {"Na", "reshape conv2d mul affine_act* "},
         {"cnDDac", "conv2d* dirac_weight* conv2d* dirac_weight* conv2d* conv2d* "},
+        {"cnaDpD", "conv2d* affine_act* dirac_weight* conv2d* affine_act avg_pool2d dirac_weight* conv2d* affine_act "},
         {"bDI", "conv2d dirac_weight* conv2d* dirac_weight* affine_act* conv2d_1x1 "},
     };
     fg_context *wide = open_beside(fg, FG_CONTEXT(.precision = FG_DOUBLE));
