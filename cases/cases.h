@@ -50,6 +50,11 @@ typedef struct {
 
 typedef fg_shape case_list; /* of whole numbers; rank is how many */
 
+/* Of a list with one number for both axes, or one each */
+static inline int64_t case_along(case_list list, int axis, int64_t otherwise) {
+    return list.rank == 0 ? otherwise : list.dims[list.rank == 1 ? 0 : axis];
+}
+
 struct op_case {
     char text[CASE_TEXT];
     const case_op *op;
@@ -74,6 +79,7 @@ struct op_case {
     bool nearest, bicubic, corners; /* of interpolate */
     bool unfused;                   /* call the composition that conv2d_fused stands for */
     bool shortcut, pool, twice;     /* of a chain: see fused.c */
+    bool maximum, scaled;           //
     case_input in[CASE_INPUTS];
 };
 

@@ -1,8 +1,9 @@
 /* The op `chain`: plain ops in a module, which reach the fused kernels that no single call does.
  *
  *     with `residual`   activation(norm(x) * gate + y), and with `shortcut` y has a norm of its own
- *     else              v = activation(norm(x)) * gate; then its mean with `pool`, or its convolution with y if there
- *                       is a `kernel`, plus batch norm of that with `measure`
+ *     with `scaled`     batch norm of the convolution of activation(norm(x)) with y; the gate is that norm's weight
+ *     else              v = activation(norm(x)) * gate; then its mean with `pool`, its max pool with `maximum`, or else
+ *                       its convolution with y if there is a `kernel`; plus batch norm of those two with `measure`
  *
  * The gate is in the place of the bias, and the case's y is its shape. With `twice` the result is the chain plus half
  * of a second one, so that x has two readers. */
@@ -33,13 +34,15 @@ static fg_tensor chain(const op_case *c, const fg_tensor in[]) {
     const fg_tensor u = c->norm ? normed(in[CASE_X], mean, variance, weight, bias) : in[CASE_X];
     if (c->residual) /* the shortcut's norm has the same vectors in other roles, so that a mix-up shows */
         return activate(c, fg_add(gated(u, gate), c->shortcut ? normed(y, bias, fg_sqrt(variance), mean, weight) : y));
-    const fg_tensor v = gated(activate(c, u), gate);
+    const fg_tensor v = gated(activate(c, u), c->scaled ? FG_NONE : gate);
     if (c->pool)
         return fg_mean_over(v, FG_AXES(2, 3), c->keep);
     if (!c->kernel.rank)
         return v;
     const fg_window_options window = case_window(c);
-    const fg_tensor z = fg_conv2d(v, y, FG_NONE, &window);
+    const fg_tensor z = c->maximum ? fg_max_pool2d(v, &window) : fg_conv2d(v, y, FG_NONE, &window);
+    if (c->scaled)
+        return fg_batch_norm(z, FG_NONE, FG_NONE, gate, FG_NONE, true, FG_BATCH_NORM(.epsilon = 1));
     if (!c->measure)
         return z;
     /* z itself is added, or the gradients of all that only shifts z would cancel to rounding errors */

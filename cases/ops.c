@@ -5,14 +5,10 @@
 
 /* ---- Inputs. The parser has described x, and y if the case gives its shape. ---- */
 
-static int64_t along(case_list list, int axis, int64_t otherwise) {
-    return list.rank == 0 ? otherwise : list.dims[list.rank == 1 ? 0 : axis];
-}
-
 static int64_t positions(const op_case *c, int axis, int64_t size) {
-    const int64_t reach = along(c->dilation, axis, 1) * (along(c->kernel, axis, 1) - 1) + 1;
-    const int64_t stride = along(c->stride, axis, 1);
-    return (size + 2 * along(c->padding, axis, 0) - reach) / (stride > 0 ? stride : 1) + 1;
+    const int64_t reach = case_along(c->dilation, axis, 1) * (case_along(c->kernel, axis, 1) - 1) + 1;
+    const int64_t stride = case_along(c->stride, axis, 1);
+    return (size + 2 * case_along(c->padding, axis, 0) - reach) / (stride > 0 ? stride : 1) + 1;
 }
 
 static case_input input(case_values values, fg_shape shape, double scale) {
@@ -69,8 +65,8 @@ static void group_norm_inputs(op_case *c) {
 
 static void grouped_inputs(op_case *c, int64_t groups) {
     const int64_t in = c->x.dims[1] * (c->activation == FG_NCRELU ? 2 : 1);
-    const int64_t out = along(c->out, 0, c->x.dims[1]), depth = in / (groups > 0 ? groups : 1);
-    const int64_t kh = along(c->kernel, 0, 1), kw = along(c->kernel, 1, 1);
+    const int64_t out = case_along(c->out, 0, c->x.dims[1]), depth = in / (groups > 0 ? groups : 1);
+    const int64_t kh = case_along(c->kernel, 0, 1), kw = case_along(c->kernel, 1, 1);
     c->in[CASE_Y] = input(CASE_CENTRED, FG_SHAPE(out, depth, kh, kw), 1 / sqrt((double)(depth * kh * kw)));
     add_bias(c, out);
     if (c->norm)
@@ -78,32 +74,33 @@ static void grouped_inputs(op_case *c, int64_t groups) {
 }
 
 static void conv_inputs(op_case *c) {
-    grouped_inputs(c, along(c->groups, 0, 1));
+    grouped_inputs(c, case_along(c->groups, 0, 1));
 }
 static void depthwise_inputs(op_case *c) {
     grouped_inputs(c, c->x.dims[1]);
 }
 
 static void transposed_inputs(op_case *c) {
-    const int64_t groups = along(c->groups, 0, 1) > 0 ? along(c->groups, 0, 1) : 1, in = c->x.dims[1];
-    const int64_t out = along(c->out, 0, in), kh = along(c->kernel, 0, 1), kw = along(c->kernel, 1, 1);
+    const int64_t groups = case_along(c->groups, 0, 1) > 0 ? case_along(c->groups, 0, 1) : 1, in = c->x.dims[1];
+    const int64_t out = case_along(c->out, 0, in), kh = case_along(c->kernel, 0, 1), kw = case_along(c->kernel, 1, 1);
     c->in[CASE_Y] =
         input(CASE_CENTRED, FG_SHAPE(in, out / groups, kh, kw), sqrt((double)groups / (double)(in * kh * kw)));
     add_bias(c, out);
 }
 
 static void chain_inputs(op_case *c) {
-    if (c->kernel.rank)
-        conv_inputs(c);
-    else
-        affine_act_inputs(c);
+    if (!c->maximum)
+        (c->kernel.rank ? conv_inputs : affine_act_inputs)(c);
+    else if (c->norm)
+        norm_inputs(c);
     c->in[CASE_BIAS] = input(c->y.rank ? CASE_NONZERO : CASE_ABSENT, c->y, 1);
+    c->in[CASE_BIAS].wide = c->scaled;
 }
 
 static void involution_inputs(op_case *c) {
-    const int64_t taps = along(c->kernel, 0, 1) * along(c->kernel, 1, 1), *x = c->x.dims;
+    const int64_t taps = case_along(c->kernel, 0, 1) * case_along(c->kernel, 1, 1), *x = c->x.dims;
     const fg_shape kernels =
-        FG_SHAPE(x[0], along(c->groups, 0, 1) * taps, positions(c, 0, x[2]), positions(c, 1, x[3]));
+        FG_SHAPE(x[0], case_along(c->groups, 0, 1) * taps, positions(c, 0, x[2]), positions(c, 1, x[3]));
     c->in[CASE_Y] = input(CASE_CENTRED, kernels, 1 / sqrt((double)taps));
     add_bias(c, x[1]);
 }
@@ -114,7 +111,7 @@ static void col2im_inputs(op_case *c) {
     const int h = c->x.rank == 4 ? 2 : 1;
     columns->rank = h + 4;
     for (int axis = 0; axis < 2; axis++) {
-        columns->dims[h + axis] = along(c->kernel, axis, 1);
+        columns->dims[h + axis] = case_along(c->kernel, axis, 1);
         columns->dims[h + 2 + axis] = positions(c, axis, c->x.dims[h + axis]);
     }
 }
@@ -124,7 +121,7 @@ static void dirac_inputs(op_case *c) {
 }
 
 static void linear_inputs(op_case *c) {
-    const int64_t in = c->x.dims[c->x.rank > 0 ? c->x.rank - 1 : 0], out = along(c->out, 0, in);
+    const int64_t in = c->x.dims[c->x.rank > 0 ? c->x.rank - 1 : 0], out = case_along(c->out, 0, in);
     c->in[CASE_Y] = input(CASE_CENTRED, FG_SHAPE(out, in), 1 / sqrt((double)in));
     add_bias(c, out);
 }
@@ -193,7 +190,7 @@ static void set_axes(case_list list, int *both, int *h, int *w) {
 }
 
 fg_window_options case_window(const op_case *c) {
-    fg_window_options w = FG_INIT(fg_window_options, .groups = (int)along(c->groups, 0, 0), .ceil_mode = c->ceil);
+    fg_window_options w = FG_INIT(fg_window_options, .groups = (int)case_along(c->groups, 0, 0), .ceil_mode = c->ceil);
     set_axes(c->kernel, &w.kernel, &w.kernel_h, &w.kernel_w);
     set_axes(c->stride, &w.stride, &w.stride_h, &w.stride_w);
     set_axes(c->padding, &w.padding, &w.padding_h, &w.padding_w);
@@ -326,7 +323,7 @@ CALL(adaptive_avg_pool2d, fg_adaptive_avg_pool2d(x, size[0], size[1]))
 CALL(dirac_weight, fg_dirac_weight(x, y, bias, (int)size[0]))
 CALL(affine_act, fg_affine_act(x, &norm, y))
 CALL(layer_norm, fg_layer_norm(x, axis, y, bias, c->p > 0 ? c->p : 1e-5))
-CALL(group_norm, fg_group_norm(x, (int)along(c->groups, 0, 1), y, bias, c->p > 0 ? c->p : 1e-5))
+CALL(group_norm, fg_group_norm(x, (int)case_along(c->groups, 0, 1), y, bias, c->p > 0 ? c->p : 1e-5))
 
 #define OP(op, family_, x, inputs) {#op, family_, inputs, call_##op, .values = (x)}
 #define UNARY(op, family_, x) {#op, family_, NULL, call_unary, x, .unary = fg_##op}

@@ -240,7 +240,7 @@ static void affine_act(dice *d) {
 }
 
 static void chain(dice *d) {
-    enum { SUM, PRODUCT, MEAN, GATED_CONVOLUTION, ANY_CONVOLUTION };
+    enum { SUM, PRODUCT, MEAN, GATED_CONVOLUTION, MAXIMUM, ANY_CONVOLUTION };
     const int way = between(d, SUM, ANY_CONVOLUTION);
     d->layouts = "crtso";
     if (way == ANY_CONVOLUTION) {
@@ -249,6 +249,12 @@ static void chain(dice *d) {
         else
             say_depthwise(d, true);
         say(d, " twice");
+    } else if (way == MAXIMUM) {
+        max_pool(d);
+        say(d, " maximum");
+        if (d->positions > 1)
+            maybe(d, 2, "measure");
+        maybe(d, 2, "twice");
     } else {
         fg_shape x = any_shape(d, 4, 2);
         x.dims[1] = channels(d);
@@ -263,7 +269,7 @@ static void chain(dice *d) {
             say(d, " kernel=1 out=%d", channels(d));
         maybe(d, 2, "twice");
     }
-    if (way == ANY_CONVOLUTION && one_in(d, 2))
+    if (way >= MAXIMUM && one_in(d, 2))
         return;
     say(d, " norm");
     if (!one_in(d, 4))

@@ -185,6 +185,12 @@ static const char *const small[] = {
     "chain x=1,4,3,4 out=8 kernel=2 stride=2 norm ncrelu constant=1",
     "chain x=1,4,3,4 out=8 kernel=3 padding=1 norm ncrelu constant=0,3,4,5,6",
     "chain x=2,2,2,2 out=4 groups=2 kernel=3 padding=1 norm ncrelu",
+    "chain x=2,2,3,1 out=4 groups=2 kernel=3 padding=1 norm relu twice",
+    "chain x=2,8,2,3 y=5 out=5 kernel=1 scaled",
+    "chain x=2,3,3,3 y=8 out=8 kernel=3 padding=1 norm relu scaled constant=0,3,4,5,6",
+    "chain x=2,8,4,3 kernel=2 maximum measure twice",
+    "chain x=1,8,5,4 kernel=3 stride=2 padding=1 maximum norm relu measure twice",
+    "chain x=2,3,4,5 kernel=2,3 stride=1,2 padding=1 dilation=2,1 ceil maximum norm constant=0",
 };
 
 /* Each of these comes with every activation. p and slope are a leaky ReLU's. */
@@ -198,6 +204,7 @@ static const char *const small_activations[] = {
     "chain x=2,3,2,2 y=2,3,1,1 @",
     "chain x=2,3,1,3 y=2,3,1,1 @ residual shortcut",
     "chain x=2,5,2,2 @ pool twice",
+    "chain x=1,8,4,3 kernel=2 ceil maximum norm @ twice",
     "chain x=2,8,2,1 y=2,8,1,1 out=8 kernel=1 norm @ twice",
 };
 
@@ -283,6 +290,16 @@ static const char *const layers[] = {
     "chain x=3,72,28,27 @ pool keep twice",
     "chain x=5,1280,7,7 relu6 pool",
     "chain x=3,17,9,8 @ pool twice",
+    "chain x=2,64,29,28 kernel=3 stride=2 padding=1 maximum norm @",
+    "chain x=3,40,14,15 kernel=2 maximum norm @ twice",
+    "chain x=2,264,9,12 kernel=2,3 stride=2 padding=1,0 ceil maximum norm measure",
+    "chain x=3,17,9,8 kernel=3 stride=2 maximum norm relu6 twice",
+    "chain x=3,17,9,8 kernel=2 maximum norm measure",
+    "chain x=5,256,3,3 kernel=3 maximum norm gelu",
+    "chain x=5,72,15,14 kernel=2 maximum measure twice",
+    "chain x=3,24,13,14 kernel=3 stride=2 padding=1 maximum measure",
+    "chain x=3,64,14,13 y=40 out=40 kernel=3 padding=1 norm relu scaled",
+    "chain x=3,72,14,13 y=24 out=24 kernel=1 norm relu6 scaled",
     "chain x=3,16,28,27 y=3,16,1,1 out=16 kernel=1 norm relu measure",
     "chain x=3,72,14,13 y=3,72,1,1 out=40 kernel=1 norm @ measure",
     "chain x=3,184,14,14 y=3,184,1,1 out=80 kernel=1 norm @ measure twice",
@@ -424,6 +441,10 @@ static const char *const large[] = {
     "chain x=9,96,56,56 @ pool twice",
     "chain x=8,96,56,56 y=96,1,1 residual",
     "chain x=8,64,56,56 relu residual shortcut",
+    "chain x=5,64,111,112 kernel=3 stride=2 padding=1 maximum norm relu",
+    "chain x=41,128,29,28 kernel=2 maximum measure",
+    "chain x=11,16,56,55 y=256 out=256 kernel=1 norm relu scaled",
+    "chain x=22,128,28,28 y=512 out=512 kernel=1 norm relu scaled",
     "chain x=13,24,56,55 out=144 kernel=1 twice measure",
     "involution2d x=6,64,56,56 kernel=7 padding=3 groups=4",
     "affine_act x=8,64,56,56 relu residual",

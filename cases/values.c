@@ -95,6 +95,17 @@ static double residual_at(const op_case *c, const case_array in[], size_t i, siz
     return (in[CASE_Y].values[i] - in[CASE_NORM_BIAS].values[channel]) * scale + in[CASE_NORM_WEIGHT].values[channel];
 }
 
+/* A channel's norm, as x * scale + shift */
+typedef struct {
+    double scale, shift;
+} line;
+
+static line norm_at(const op_case *c, const case_array in[], size_t channel) {
+    const double scale = element_or(&in[CASE_NORM_WEIGHT], channel, 1) /
+                         sqrt(in[CASE_VARIANCE].values[channel] + (c->p > 0 ? c->p : 1e-5));
+    return (line){scale, element_or(&in[CASE_NORM_BIAS], channel, 0) - in[CASE_MEAN].values[channel] * scale};
+}
+
 /* Draws x again wherever a norm takes it so near a whole number, where activations have their kinks, that rounding
  * could pick the other side. A huge epsilon can leave no way out, so the attempts are counted. */
 static void avoid_kinks(const op_case *c, case_data *data) {
@@ -106,15 +117,51 @@ static void avoid_kinks(const op_case *c, case_data *data) {
     for (size_t i = 0; i < x->count; i++) {
         const size_t channel = i / pixels % channels;
         const double gate = gate_at(c, &in[CASE_BIAS], i / pixels / channels, channel);
-        const double scale = gate * element_or(&in[CASE_NORM_WEIGHT], channel, 1) /
-                             sqrt(in[CASE_VARIANCE].values[channel] + (c->p > 0 ? c->p : 1e-5));
-        const double shift = gate * element_or(&in[CASE_NORM_BIAS], channel, 0) -
-                             in[CASE_MEAN].values[channel] * scale + residual_at(c, in, i, channel);
+        const line norm = norm_at(c, in, channel);
+        const double scale = gate * norm.scale, shift = gate * norm.shift + residual_at(c, in, i, channel);
         for (int attempt = 0; attempt < 100 && fabs(remainder(x->values[i] * scale + shift, 1)) < 0.1; attempt++)
             x->values[i] = draw(&c->in[CASE_X], data->bits, &stream);
     }
     if (c->layouts[CASE_X] == 'b')
         repeat_along_axis_0(x);
+}
+
+/* Of one plane of x: the winner of the max pool's window that starts at a pixel, if rounding could make another tap win
+ * or take it over a kink. Below 0 a smooth activation need not keep the order. */
+static double *doubtful_maximum(const op_case *c, line norm, double *plane, int64_t top, int64_t left) {
+    const int64_t height = c->x.dims[2], width = c->x.dims[3];
+    double *winner = NULL, best = -INFINITY, second = -INFINITY;
+    const int64_t kernel_w = case_along(c->kernel, 1, 1);
+    for (int64_t tap = 0; tap < case_along(c->kernel, 0, 1) * kernel_w; tap++) {
+        const int64_t row = top + tap / kernel_w * case_along(c->dilation, 0, 1);
+        const int64_t column = left + tap % kernel_w * case_along(c->dilation, 1, 1);
+        if (row < 0 || row >= height || column < 0 || column >= width)
+            continue;
+        const double u = plane[row * width + column] * norm.scale + norm.shift;
+        second = fmax(second, fmin(u, best));
+        if (u > best)
+            best = u, winner = &plane[row * width + column];
+    }
+    const bool keeps_order = c->activation == FG_IDENTITY || c->activation == FG_RELU || c->activation == FG_RELU6;
+    const bool is_clear = best - second > 0.05 + 0.02 * fabs(best) && (keeps_order || best > 0.1) &&
+                          (best > 7 || fabs(remainder(best, 1)) > 0.1);
+    return is_clear ? NULL : winner;
+}
+
+/* Raises such winners, wherever a window may lie, until there are none. */
+static void separate_maxima(const op_case *c, case_data *data) {
+    const int64_t height = c->x.dims[2], width = c->x.dims[3];
+    for (int64_t plane = 0; plane < c->x.dims[0] * c->x.dims[1]; plane++) {
+        const line norm = norm_at(c, data->in, (size_t)(plane % c->x.dims[1]));
+        double *const values = data->in[CASE_X].values + plane * height * width;
+        for (int sweep = 0, raised = 1; raised && sweep < 100; sweep++) {
+            raised = 0;
+            for (int64_t top = -case_along(c->padding, 0, 0); top < height; top++)
+                for (int64_t left = -case_along(c->padding, 1, 0); left < width; left++)
+                    for (double *x; raised < INT16_MAX && (x = doubtful_maximum(c, norm, values, top, left)); raised++)
+                        *x = round_to(*x + copysign(0.3 / fabs(norm.scale) + fabs(*x) / 64, norm.scale), data->bits);
+        }
+    }
 }
 
 bool case_fill_inputs(const op_case *c, case_data *data) {
@@ -124,6 +171,8 @@ bool case_fill_inputs(const op_case *c, case_data *data) {
             return false;
     if (c->norm && data->in[CASE_MEAN].values && c->activation != FG_IDENTITY)
         avoid_kinks(c, data);
+    if (c->maximum && c->norm && c->x.rank == 4)
+        separate_maxima(c, data);
     return true;
 }
 

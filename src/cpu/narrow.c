@@ -72,7 +72,7 @@ static int64_t matrix_extent(const fgi_matrix *matrix, int64_t batch, int64_t ro
 NARROW(moments_forward, moments, IN(z, ALL))
 NARROW(affine_act_forward, affine_act, IN(x, ALL) IN(residual, ALL) GATE(ALL) OUT(y, HALVES))
 NARROW(affine_act_backward, affine_act,
-       IN(x, ALL) IN(residual, ALL) IN(y, ALL) IN(dy, HALVES) GATE(ALL) OUT(dx, ALL) OUT(d_residual, ALL))
+       IN(x, ALL) IN(residual, ALL) IN(y, ALL) IN(dy, HALVES) GATE(ALL) DX(ALL) OUT(d_residual, ALL))
 NARROW(norm_mean_forward, norm_mean, IN(x, MEANS * a.pixels) OUT(y, MEANS))
 NARROW(norm_mean_backward, norm_mean, IN(x, MEANS * a.pixels) IN(dy, MEANS) DX(MEANS * a.pixels))
 NARROW(layer_norm_forward, layer_norm, IN(x, FEATURES) OUT(y, FEATURES))

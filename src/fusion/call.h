@@ -36,7 +36,7 @@ struct fgi_call {
     const void *attrs; /* a copy, which follows this struct */
 };
 
-/* The convolution's own result is among the bypassed if its node measures it: the gradient that comes back through the
+/* The last call's own result is among the bypassed if its node measures it: the gradient that comes back through the
  * moments joins the rest inside that node. The others are the results of the chain's inner calls. */
 enum { FGI_MEASURED_RESULT = 0 };
 
@@ -78,7 +78,7 @@ typedef struct {
 } fgi_chain;
 
 fgi_chain fgi_match(fgi_call *last);
-/* mean and variance are FG_NONE unless `measure` is set, which only a convolution takes. */
+/* mean and variance are FG_NONE unless `measure` is set, which only a convolution or a max pool takes. */
 fg_measured fgi_run_chain(const fgi_chain *chain, const fg_running_options *measure);
 /* Before an activation or a gate: turns a pending op with a bias into that op, which runs, and a pending norm that adds
  * it. A gate comes only with a norm, so it asks for one `even_if_none`, which then adds zeros. */

@@ -128,7 +128,8 @@ bool fgi_measure_deferred(fg_tensor handle, const fg_running_options *running, f
     for (int i = 0; i < 2 && fgi_given(written[i]); i++) /* the chain itself may read them */
         fgi_before_write(fgi_peek(written[i]));
     fgi_call *call = fgi_peek(handle)->deferred;
-    if (!call || call->kind != FGI_CONV_OP || call->recording != fg->tape.recording || !may_defer(fg))
+    const bool can_measure = call && (call->kind == FGI_CONV_OP || call->kind == FGI_MAX_POOL_OP);
+    if (!can_measure || call->recording != fg->tape.recording || !may_defer(fg))
         return false;
     const fgi_chain chain = fgi_match(call);
     *measured = compute_chain(&chain, running);

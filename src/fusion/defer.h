@@ -18,6 +18,7 @@ typedef enum {
     FGI_ADD_OP,        /* two terms of one shape and type */
     FGI_GATE_OP,       /* x [N,C,...], and a factor of its type that is the same for all pixels of an image */
     FGI_MEAN_OP,       /* x [N,C,...], averaged over its pixels */
+    FGI_MAX_POOL_OP,   /* x; fgi_window */
 } fgi_op_kind;
 
 enum { FGI_MOST_OPERANDS = 5 };
@@ -46,7 +47,8 @@ static inline bool fgi_is_deferred(fg_tensor x) {
 /* The calls that x brings to a sum: a deferred norm with no activation yet, and gates on that. 0 if x is no such. */
 int fgi_length_of_term(fg_tensor x);
 
-/* If x is a deferred convolution, computes it along with its moments, and is true. running has been checked. */
+/* If x is a deferred convolution or max pool, computes it along with its moments, and is true. running has been
+ * checked. */
 bool fgi_measure_deferred(fg_tensor x, const fg_running_options *running, fg_measured *measured);
 
 /* ---- For those who run modules ---- */

@@ -3,6 +3,7 @@
 #include "kernels/conv.h"
 #include "ops/op.h"
 #include "ops/window/conv.h"
+#include "ops/window/pool.h"
 
 typedef struct {
     fgi_op_kind kind;
@@ -124,7 +125,7 @@ static fg_measured run_one_pass(const fgi_chain *chain, const fg_running_options
     return (fg_measured){.z = fgi_norm_pass(in, &(fgi_pass_attrs){norm.attrs, shortcut.attrs})};
 }
 
-static bool fits_mean(const fgi_chain *chain) {
+static bool fits_pooling(const fgi_chain *chain) {
     const normed norm = norm_of(chain);
     return has_one_activation(&norm) && norm.same_shape && !is_ncrelu(&norm);
 }
@@ -135,6 +136,13 @@ static fg_measured run_mean(const fgi_chain *chain, const fg_running_options *me
     fg_tensor in[FGI_MOST_OPERANDS];
     fgi_operands_of(norm.call, in);
     return (fg_measured){.z = fgi_norm_mean(in, &norm.attrs, chain->calls[0]->result->shape)};
+}
+
+static fg_measured run_max_pool(const fgi_chain *chain, const fg_running_options *measure) {
+    const normed norm = norm_of(chain);
+    fg_tensor in[FGI_MOST_OPERANDS];
+    fgi_operands_of(norm.call ? norm.call : chain->calls[0], in);
+    return fgi_fused_max_pool(chain->calls[0]->attrs, in, norm.call ? &norm.attrs : NULL, measure);
 }
 
 /* ---- A convolution or a linear op applies a norm as it loads, and a convolution can measure what it stores ---- */
@@ -208,11 +216,13 @@ static bool has_bias(const fgi_chain *chain) {
 static const fgi_pattern patterns[] = {
     {{ONE(CONV), MAYBE(GATE), MAYBE(ACTIVATION), ONE(NORM)},                fits_on_load,     run_convolution},
     {{ONE(LINEAR), MAYBE(ACTIVATION), ONE(NORM)},                           fits_on_load,     run_convolution},
-    {{ONE(MEAN), MAYBE(ACTIVATION), ONE(NORM)},                             fits_mean,        run_mean},
+    {{ONE(MEAN), MAYBE(ACTIVATION), ONE(NORM)},                             fits_pooling,     run_mean},
+    {{ONE(MAX_POOL), MAYBE(ACTIVATION), ONE(NORM)},                         fits_pooling,     run_max_pool},
     {{MAYBE(ACTIVATION), ONE(ADD), MAYBE(GATE), MAYBE(GATE), ONE(NORM)},    fits_one_pass,    run_one_pass},
     {{MAYBE(GATE), MAYBE(GATE), MAYBE(ACTIVATION), ONE(NORM)},              fits_one_pass,    run_one_pass},
     {{MAYBE(CONV), ONE(ACTIVATION)},                                        fits_lone_ncrelu, run_convolution},
     {{ONE(CONV)},                                                           NULL,             run_convolution},
+    {{ONE(MAX_POOL)},                                                       NULL,             run_max_pool},
     {{ONE(LINEAR)},                                                         has_bias,         run_convolution},
 };
 // clang-format on

@@ -34,7 +34,7 @@ typedef struct {
      * be chosen, since none has a gradient. In unpool, `from` is dy and `to` is dx, which takes norm.adds. */
     fgi_norm norm;
     fgi_moments moments; /* with no factor */
-    const void *x, *y;   /* for unpool: x if it has a norm, and y with the moments' gradients */
+    const void *x, *y;   /* for unpool: both if it has a norm, and y with the moments' gradients */
 } fgi_pool_args;
 
 FGI_KERNEL(pool, fgi_pool_args);

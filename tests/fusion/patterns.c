@@ -125,6 +125,7 @@ static fg_module *layer_of(fg_context *fg, char letter, fg_tensor (*activation)(
     case 'a': return fg_nn_function(fg, "activation", activation);
     case 'p': return fg_nn_avg_pool(fg, FG_WINDOW(.kernel = 1));
     case 'w': return fg_nn_avg_pool(fg, FG_WINDOW(.kernel_h = 5, .kernel_w = 3));
+    case 'm': return fg_nn_max_pool(fg, FG_WINDOW(.kernel = 3, .stride = 2, .padding = 1));
     case 'g': return fg_nn_adaptive_avg_pool(fg, 1, 1);
     case 'e': return fg_nn_function(fg, "excite", excite_by_hand);
     case 's': return fg_nn_layer_scale(fg, 4, 0.5);
@@ -132,6 +133,8 @@ static fg_module *layer_of(fg_context *fg, char letter, fg_tensor (*activation)(
     case 'I': return fg_nn_dirac(fg, 4, 4, FG_WINDOW(.kernel = 1), FG_DIRAC(.ncrelu = true));
     case 'x': return fg_nn_drop_path(fg, 0.25);
     case 'R': return fg_nn_residual(fg, layers_of(fg, "cnx", NULL), layers_of(fg, "1n", NULL), FG_IDENTITY);
+    case 'T': return fg_nn_residual(fg, layers_of(fg, "cn", NULL), layers_of(fg, "1n", NULL), FG_IDENTITY);
+    case 'U': return fg_nn_residual(fg, layers_of(fg, "1cn", NULL), NULL, FG_IDENTITY);
     case 'S': return fg_nn_residual(fg, layers_of(fg, "cs", NULL), NULL, FG_IDENTITY);
     case 'N': return fg_nn_residual(fg, layers_of(fg, "bsx", NULL), NULL, FG_IDENTITY);
     default: break;
@@ -186,6 +189,12 @@ DeviceTest(patterns, every_activation_fuses_after_a_norm_or_a_bias) {
         {"bae1", "conv2d norm_mean* sigmoid conv2d_1x1* "},
         {"cnag", "conv2d* norm_mean* "},
         {"cnaw", "conv2d* norm_mean* "},
+        {"cnam", "conv2d* max_pool2d* "},
+        {"bam", "conv2d max_pool2d* "},
+        {"cmnac", "conv2d max_pool2d* conv2d* "},
+        {"cnamna", "conv2d* max_pool2d* affine_act* "},
+        {"Tac", "conv2d_1x1* conv2d* affine_act* conv2d "},
+        {"Uac", "conv2d_1x1 conv2d* affine_act* conv2d "},
         {"Ra", "conv2d_1x1* conv2d* affine_act* "},
         {"Sa", "reshape conv2d affine_act* "},
         {"Na", "reshape conv2d mul affine_act* "},
@@ -244,6 +253,113 @@ DeviceTest(patterns, a_second_reader_applies_a_clamp_again_but_not_a_smooth_acti
     cr_expect_str_eq(ops_on_tape(fg), "conv2d_1x1 conv2d_1x1* sum affine_act* conv2d_1x1 sum add ");
 }
 
+/* ---- A max pool through a norm ---- */
+
+typedef struct {
+    fg_tensor weight, bias;
+    size_t activation;
+    int kernel;
+} pooling;
+
+static fg_tensor normed_pool(fg_module *self, fg_tensor x, void *user) {
+    (void)self;
+    const pooling *p = user;
+    const fg_tensor mean = fg_full(x.context, FG_F32, FG_SHAPE(8), 1);
+    x = fg_affine_act(
+        x, FG_NORM(.mean = mean, .variance = mean, .weight = p->weight, .bias = p->bias, .epsilon = FG_ZERO), FG_NONE);
+    return fg_max_pool2d(activations[p->activation](x), FG_WINDOW(.kernel = p->kernel, .stride = 2, .padding = 1));
+}
+
+/* Whole numbers, which tie often and leave nothing to round. The first image has NaN in the last two channels. */
+DeviceTest(patterns, ties_and_nan_choose_as_in_the_separate_ops_under_weights_of_either_sign_or_zero) {
+    static const fg_dtype types[] = {FG_F32, FG_BF16, FG_F16};
+    const fg_shape shape = FG_SHAPE(2, 8, 5, 6);
+    float values[2][8][30];
+    for (int i = 0; i < 480; i++)
+        values[i / 240][i / 30 % 8][i % 30] = i >= 180 && i < 240 && i % 7 < 2 ? NAN : (float)(i * i % 11 % 5 - 1);
+    pooling p = {fg_require_grad(f32(fg, FG_SHAPE(8), 1, -2, 0, 0, 4, -0.125, 1, 0)),
+                 fg_require_grad(f32(fg, FG_SHAPE(8), 0, 1, 1, -1, 2, 1, 0, 1)), 0, 0};
+    for (size_t i = 0; i < 6 * COUNT(types); i++) {
+        const fg_tensor x =
+            fg_require_grad(fg_cast(fg_from_data(fg, FG_F32, shape, values, sizeof values), types[i / 6]));
+        p.activation = i % 3, p.kernel = 2 + (int)(i / 3 % 2);
+        fg_tensor results[2][4];
+        for (int fused = 0; fused <= 1; fused++) {
+            results[fused][0] = fused ? run_as_layer(normed_pool, x, &p) : normed_pool(NULL, x, &p);
+            fg_gradients(fg_sum(results[fused][0]), 3, (fg_tensor[]){x, p.weight, p.bias}, &results[fused][1], NULL);
+        }
+        for (int k = 0; k < 4; k++)
+            expect_close_within(results[1][k], results[0][k], 1e-6);
+    }
+}
+
+DeviceTest(patterns, a_normed_pool_s_result_may_be_overwritten_before_backward) {
+    pooling p = {fg_full(fg, FG_F32, FG_SHAPE(8), 2), FG_NONE, 0, 2};
+    const fg_tensor x = fg_require_grad(fg_full(fg, FG_F32, FG_SHAPE(1, 8, 1, 1), 3));
+    const fg_tensor y = run_as_layer(normed_pool, x, &p), loss = fg_sum(y);
+    fg_assign(fg_detach(y), fg_full(fg, FG_F32, fg_shape_of(y), 0));
+    fg_backward(loss);
+    expect_values(fg_grad(x), 2, 2, 2, 2, 2, 2, 2, 2);
+}
+
+/* ---- One gradient for both terms of a sum ---- */
+
+static fg_tensor noting_memory(fg_tensor gradient, void *bytes) {
+    *(size_t *)bytes = fg_memory(gradient.context, FG_BYTES_LIVE);
+    return FG_NONE;
+}
+
+/* Returns how many more tensors of that size are live after the sum's backward than before.
+ * A GPU takes this way only with large tensors. */
+static size_t sum_of_normed_terms(fg_context *fg, bool has_shortcut, bool shares, fg_tensor *gradients) {
+    const int side = fg_is_cuda(fg) ? 512 : 32;
+    fg_set_random_state(fg, (fg_random_state){3, 0});
+    fg_module *branch = layers_of(fg, "1cn", NULL), *shortcut = has_shortcut ? layers_of(fg, "1n", NULL) : NULL;
+    const fg_tensor weight = fg_module_tensor(fg_module_child(branch, 2), "weight");
+    fg_assign(weight, f32(fg, FG_SHAPE(4), 0, -2, 0.5, 1));
+    fg_module *block = fg_nn_residual(fg, branch, shortcut, FG_RELU);
+    const fg_tensor x = fg_require_grad(fg_randn(fg, FG_F32, FG_SHAPE(4, 4, side, side))), y = fg_forward(block, x);
+    size_t before = 0, after = 0;
+    fg_set_hook(y, noting_memory, &before);
+    fg_set_hook(weight, noting_memory, &after);
+    const fg_tensor loss = fg_sum(fg_mul(y, y));
+    fg_set_fusion(fg, shares);
+    fg_backward_with(loss, FG_GRADIENT(.keep_graph = true));
+    fg_set_fusion(fg, true);
+    gradients[0] = fg_grad(x), gradients[1] = fg_full(fg, FG_F32, FG_SHAPE(0), 0);
+    fg_module_visit(block, append_gradient, &gradients[1]);
+    return after > before ? (after - before) / ((size_t)fg_numel(x) * sizeof(float)) : 0;
+}
+
+DeviceTest(patterns, a_residual_sum_s_backward_makes_no_new_tensor) {
+    for (int has_shortcut = 0; has_shortcut <= 1; has_shortcut++) {
+        fg_tensor shared[2], separate[2];
+        cr_expect_eq(sum_of_normed_terms(fg, has_shortcut, true, shared), 0);
+        cr_expect_eq(sum_of_normed_terms(fg, has_shortcut, false, separate), 1);
+        expect_close(shared[0], separate[0]);
+        expect_close(shared[1], separate[1]);
+    }
+}
+
+static fg_tensor failing_hook(fg_tensor gradient, void *user) {
+    (void)user;
+    return fg_fail(gradient.context, FG_INVALID, "stopped");
+}
+
+Test(patterns, a_failed_pass_leaves_no_factor_to_the_next) {
+    fg_context *fg = open_device("cpu");
+    const fg_tensor x = fg_require_grad(f32(fg, FG_SHAPE(2, 1), 1, 3));
+    const fg_measured z = fg_moments(x, NULL);
+    const fg_tensor weight = fg_scale(fg_require_grad(f32(fg, FG_SHAPE(1), 5)), 1);
+    fg_set_hook(weight, failing_hook, NULL);
+    const fg_tensor y = fg_affine_act(z.z, FG_NORM(.mean = z.mean, .variance = z.variance, .weight = weight), FG_NONE);
+    fg_backward_with(fg_sum(y), FG_GRADIENT(.keep_graph = true));
+    expect_error(fg, FG_INVALID, "stopped");
+    fg_backward(fg_sum(z.mean));
+    expect_values(fg_grad(x), 0.5, 0.5);
+    close_context(fg);
+}
+
 /* ---- The gradient of a tensor with two readers ---- */
 
 static void count_sums(const fg_profile_row *row, void *count) {
@@ -261,7 +377,7 @@ static int64_t sums_in_backward(fg_context *fg, const char *letters) {
 }
 
 DeviceTest(patterns, the_kernel_that_makes_a_second_gradient_adds_it_to_the_first) {
-    static const char *const rows[] = {"cN", "cNa", "cRa", "dnae1"};
+    static const char *const rows[] = {"cN", "cNa", "cRa", "dnae1", "cTa", "cUa"};
     for (size_t i = 0; i < COUNT(rows); i++) {
         fg_set_fusion(fg, true);
         cr_expect_eq(sums_in_backward(fg, rows[i]), 0, "%s", rows[i]);

@@ -170,6 +170,18 @@ static void gate(program *p) {
         fg_assign(factor, noise_like(factor));
 }
 
+/* A max pool, whose result is padded to the shape of the others if its stride is 2 */
+static void pool(program *p) {
+    const fg_tensor x = operand(p);
+    if (p->shape.rank != 4)
+        return;
+    const int stride = one_in(p, 3) ? 2 : 1;
+    fg_tensor y = fg_max_pool2d(x, FG_WINDOW(.kernel = 3, .stride = stride, .padding = 1));
+    for (int axis = 2; stride > 1 && axis < 4; axis++)
+        y = fg_pad(y, axis, 0, p->shape.dims[axis] - fg_shape_of(y).dims[axis], 0.5);
+    add_value(p, y);
+}
+
 /* ---- What else a program may do with them ---- */
 
 static void read_value(program *p) {
@@ -259,7 +271,7 @@ static void switch_something(program *p) {
 
 static fg_tensor forward(fg_module *self, fg_tensor x, void *user) {
     (void)self;
-    static void (*const ops[])(program *) = {convolve, normalise, activate, combine, gate};
+    static void (*const ops[])(program *) = {convolve, normalise, activate, combine, gate, pool};
     static void (*const others[])(program *) = {
         read_value, keep, hook, differentiate, overwrite, switch_something, write_through_pointer};
     program *p = user;
@@ -272,8 +284,9 @@ static fg_tensor forward(fg_module *self, fg_tensor x, void *user) {
         }
         ops[op](p);
         /* Mostly as in a network: by each op, those that usually follow it */
-        static const int usual[][4] = {{1, 1, 1, 1}, {2, 2, 3, 4}, {0, 0, 0, 4}, {2, 2, 2, 0}, {0, 0, 3, 4}};
-        op = one_in(p, 4) ? below(p, COUNT(ops)) : usual[op][below(p, 4)];
+        static const int usual[][5] = {{1, 1, 1, 1, 5}, {2, 2, 3, 4, 5}, {0, 0, 0, 4, 5},
+                                       {2, 2, 2, 2, 0}, {0, 0, 3, 3, 4}, {1, 1, 1, 0, 2}};
+        op = one_in(p, 4) ? below(p, COUNT(ops)) : usual[op][below(p, 5)];
     }
     fg_set_recording(p->fg, true);
     return operand(p);

@@ -123,10 +123,14 @@ def chain(c, x, y, gate, norm):
     if c.has("residual"):
         y = affine_act(plain, y, None, (bias, variance.sqrt(), mean, weight)) if c.has("shortcut") else y
         return activate(c, u * gate + y)
-    v = activate(c, u) * gate
+    v = activate(c, u) * (1 if c.has("scaled") else gate)
     if c.has("pool"):
         return v.mean((2, 3), c.has("keep"))
     z = v if y is None else F.conv2d(v, y, groups=x.shape[1] // y.shape[1], **c.window)
+    if c.has("maximum"):
+        z = F.max_pool2d(v, *c.pool, c.pair("dilation", [1]), c.has("ceil"))
+    if c.has("scaled"):
+        return F.batch_norm(z, None, None, gate, training=True, eps=1)
     return z + F.batch_norm(z, None, None, training=True, eps=1) if c.has("measure") else z
 
 

@@ -17,11 +17,14 @@ static void put_gradient(const fgi_norm *norm, fg_dtype dtype, void *array, int6
 void fgi_store_norm_gradients(const fgi_norm *norm, fg_dtype wide, int64_t c, double s1, double s2) {
     if (!norm->d_mean)
         return;
-    const double r = 1 / sqrt(get(wide, norm->variance, c) + norm->epsilon), weight = get(wide, norm->weight, c);
+    const double r = 1 / sqrt(get(wide, norm->variance, c) + norm->epsilon), scale = get(wide, norm->weight, c) * r;
+    const double applied = norm->factor ? 1 : scale;
+    if (norm->factor)
+        put(wide, norm->factor, c, scale);
     put_gradient(norm, wide, norm->d_weight, c, s2 * r);
     put_gradient(norm, wide, norm->d_bias, c, s1);
-    put_gradient(norm, wide, norm->d_mean, c, -s1 * weight * r);
-    put_gradient(norm, wide, norm->d_variance, c, -s2 * weight * r * r * r / 2);
+    put_gradient(norm, wide, norm->d_mean, c, -s1 * applied);
+    put_gradient(norm, wide, norm->d_variance, c, -s2 * applied * r * r / 2);
 }
 
 void fgi_reference_moments_forward(fgi_device *device, const fgi_moments_args *a) {
@@ -44,7 +47,8 @@ static double total_gradient(const fgi_moments_args *a, int64_t i) {
     if (!m->d_mean)
         return dz;
     const double centred = get(a->dtype, a->z, i) - get(wide, m->mean, c);
-    return dz + (get(wide, m->d_mean, c) + 2 * get(wide, m->d_variance, c) * centred) / (double)a->rows;
+    const double term = (get(wide, m->d_mean, c) + 2 * get(wide, m->d_variance, c) * centred) / (double)a->rows;
+    return (dz + term) * (m->factor ? get(wide, m->factor, c) : 1);
 }
 
 /* A 16-bit value goes to its farther neighbour as often as keeps the mean right, by a hash of its index. */
@@ -160,9 +164,10 @@ static void norm_backward(const fgi_affine_act_args *a, fg_dtype dy_type) {
             const double k = sum_gradient(a, dy_type, i), h = a->has_residual ? k * gate_at(a, i) : k;
             s1 += h, s2 += h * x.centred;
             residual_s1 += k, residual_s2 += k * residual.centred;
-            put_gradient(&a->norm, a->dtype, a->dx, i, h * x.scale);
+            if (a->dx)
+                put_gradient(&a->norm, a->dtype, a->dx, i, h * x.scale);
             if (a->d_residual)
-                put(a->dtype, a->d_residual, i, k * residual.scale);
+                put(a->dtype, a->d_residual, i, a->residual_norm.factor ? k : k * residual.scale);
         }
         fgi_store_norm_gradients(&a->norm, wide, c, s1, s2);
         fgi_store_norm_gradients(&a->residual_norm, wide, c, residual_s1, residual_s2);
@@ -172,6 +177,11 @@ static void norm_backward(const fgi_affine_act_args *a, fg_dtype dy_type) {
 void fgi_reference_affine_act_backward(fgi_device *device, const fgi_affine_act_args *a) {
     (void)device;
     norm_backward(a, a->dtype);
+}
+
+size_t fgi_cpu_affine_act_stash_bytes(fgi_device *device, const fgi_affine_act_args *a) {
+    (void)device, (void)a;
+    return 0;
 }
 
 /* ---- A norm's mean over each image ---- */

@@ -1,4 +1,5 @@
 /* Involution, im2col and pooling. */
+#include "kernels/pool_passes.h"
 #include "reference.h"
 
 void fgi_reference_involution_forward(fgi_device *device, const fgi_involution_args *a) {
@@ -100,8 +101,50 @@ static int64_t chosen_pixel(const fgi_pool_args *a, int64_t i) {
     return tap_pixel(&a->window, i / a->window.channels, (int64_t)get(a->choice_type, a->choice, i));
 }
 
+/* ---- On a CPU, the halves of a norm around a pool are passes of their own, by whichever set the device runs. ---- */
+
+static void *new_pixels(fgi_device *device, const fgi_pool_args *a, int64_t pixels) {
+    return fgi_scratch(device, (size_t)(pixels * a->window.channels) * fg_dtype_size(a->dtype));
+}
+
+static fgi_pool_args without_halves(fgi_pool_args a) {
+    a.norm = (fgi_norm){.adds = a.norm.adds && !a.norm.mean};
+    a.moments = (fgi_moments){0};
+    return a;
+}
+
+static void pool_in_passes(fgi_device *device, const fgi_pool_args *a) {
+    fgi_pool_args plain = without_halves(*a);
+    fgi_affine_act_args norm = fgi_pool_norm_pass(a, a->from);
+    const fgi_moments_args moments = fgi_pool_moments_pass(a, a->to);
+    if (a->norm.mean && (plain.from = norm.y = new_pixels(device, a, norm.rows)))
+        fgi_cpu_affine_act_forward(device, &norm);
+    if (fg_error(device->context) == FG_OK)
+        fgi_cpu_pool(device, &plain);
+    if (a->moments.mean && fg_error(device->context) == FG_OK)
+        fgi_cpu_moments_forward(device, &moments);
+}
+
+static void unpool_in_passes(fgi_device *device, const fgi_pool_args *a) {
+    fgi_pool_args plain = without_halves(*a);
+    fgi_affine_act_args norm = fgi_pool_norm_pass(a, a->x);
+    fgi_moments_args moments = fgi_pool_moments_pass(a, a->y);
+    moments.dz = a->from;
+    if (a->moments.d_mean && (plain.from = moments.dx = new_pixels(device, a, moments.rows)))
+        fgi_cpu_moments_backward(device, &moments);
+    norm.dy = plain.to = a->norm.mean && a->norm.adds ? new_pixels(device, a, norm.rows) : a->to;
+    norm.dx = a->to;
+    if (fg_error(device->context) == FG_OK)
+        fgi_cpu_unpool(device, &plain);
+    if (a->norm.mean && fg_error(device->context) == FG_OK)
+        fgi_cpu_affine_act_backward(device, &norm);
+}
+
 void fgi_reference_pool(fgi_device *device, const fgi_pool_args *a) {
-    (void)device;
+    if (a->norm.mean || a->moments.mean) {
+        pool_in_passes(device, a);
+        return;
+    }
     const int64_t channels = a->window.channels;
     for (int64_t i = 0; i < fgi_pixels_out(&a->window) * channels; i++) {
         double value = 0;
@@ -121,10 +164,16 @@ void fgi_reference_pool(fgi_device *device, const fgi_pool_args *a) {
 }
 
 void fgi_reference_unpool(fgi_device *device, const fgi_pool_args *a) {
+    if (a->norm.mean || a->moments.d_mean) {
+        unpool_in_passes(device, a);
+        return;
+    }
     const int64_t channels = a->window.channels;
     double *image = zeros(device, fgi_pixels_in(&a->window) * channels);
     if (!image)
         return;
+    for (int64_t i = 0; a->norm.adds && i < fgi_pixels_in(&a->window) * channels; i++)
+        image[i] = get(a->dtype, a->to, i);
     for (int64_t i = 0; i < fgi_pixels_out(&a->window) * channels; i++) {
         if (a->op == FGI_POOL_CHOSEN) {
             const int64_t source = chosen_pixel(a, i);

@@ -36,7 +36,7 @@ bool total_gradient_source(fgi_device *device, source *s, const fgi_moments_args
         scale[c] = 2 * ((const real *)a->moments.d_variance)[c] / (real)a->rows;
         shift[c] = ((const real *)a->moments.d_mean)[c] / (real)a->rows;
     }
-    s->x = a->z, s->addend = a->dz;
+    s->x = a->z, s->addend = a->dz, s->factor = a->moments.factor;
     s->centre = a->moments.mean, s->scale = scale, s->shift = shift;
     return true;
 }
@@ -48,7 +48,7 @@ INLINE void *advanced(void *to, int64_t count, output kind) {
     return kind == WHOLE_VECTORS ? (void *)((real *)to + count) : (void *)((stored *)to + count);
 }
 
-typedef enum { PLAIN, SCALED, ADDED } input;
+typedef enum { PLAIN, SCALED, ADDED, FACTORED } input;
 
 /* One vector of channels from c on, count of them real, for `pixels` pixels. Element i of the source goes to `to`. */
 INLINE void read_vector(const source *s, int64_t i, int64_t step, int pixels, void *to, int64_t pitch, input from,
@@ -56,7 +56,9 @@ INLINE void read_vector(const source *s, int64_t i, int64_t step, int pixels, vo
     const affine f = from == PLAIN ? (affine){0} : affine_at(s, c, count);
     UNROLLED (p, pixels) {
         vec value = load_some(s->x + i + p * step, count);
-        if (from == ADDED)
+        if (from == FACTORED)
+            value = (apply(f, value) + load_some(s->addend + i + p * step, count)) * load_some(s->factor + c, count);
+        else if (from == ADDED)
             value = clamped(s, apply(f, value) + load_some(s->addend + i + p * step, count));
         else if (from == SCALED)
             value = clamped(s, apply(f, value));
@@ -75,7 +77,7 @@ INLINE void read_across(const source *s, int64_t i, int64_t step, int pixels, sl
     for (; c + LINE <= channels.count; c += LINE) {
         UNROLLED (p, pixels) {
             prefetch(s->x + i + c + p * step, s->lead);
-            if (from == ADDED)
+            if (from >= ADDED)
                 prefetch(s->addend + i + c + p * step, s->lead);
         }
         UNROLLED (v, LINE / LANES)
@@ -103,6 +105,8 @@ INLINE void read_rows(const source *s, run pixels, slice channels, void *to, int
         read_smooth(s, pixels, channels, to, pitch, NO_SLOPES);
     else if (s->smooth)
         write_smooth(s, pixels, channels, to, pitch, NO_SLOPES);
+    else if (s->factor)
+        read_from(*s, pixels, channels, to, pitch, FACTORED, kind);
     else if (s->addend)
         read_from(*s, pixels, channels, to, pitch, ADDED, kind);
     else if (s->scale)
@@ -273,7 +277,8 @@ INLINE void backward_rows(source s, gradients g, run pixels, slice channels, slo
                 h = through_clamp(&s, u, h);
             store(s1 + c, load(s1 + c) + h);
             store(s2 + c, madd(h, x - f.centre, load(s2 + c)));
-            store_some(g.dx + i, g.adds ? madd(h, f.scale, load_some(g.dx + i, count)) : h * f.scale, count);
+            if (g.dx)
+                store_some(g.dx + i, g.adds ? madd(h, f.scale, load_some(g.dx + i, count)) : h * f.scale, count);
             if (g.d_residual)
                 store_some(g.d_residual + i, h, count);
         }

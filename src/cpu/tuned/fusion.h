@@ -12,6 +12,7 @@ typedef struct {
     const stored *x, *addend;
     int64_t channels;
     const real *centre, *scale, *shift;
+    const real *factor;   /* or NULL. With an addend, the sum is multiplied by it in the place of an activation. */
     real low, high;       /* the bounds of a clamp; NaN is none */
     fg_activation smooth; /* a smooth activation in its place, or FG_IDENTITY */
     real p;
@@ -52,7 +53,7 @@ static inline int64_t even_share(int64_t left, int64_t most) {
     return divide_up(left, divide_up(left, most));
 }
 
-/* The arrays of a norm's backward, beside its source: y and d_residual may be NULL, and dx may be dy. */
+/* The arrays of a norm's backward, beside its source: y, dx and d_residual may be NULL, and those two dy. */
 typedef struct {
     const stored *y, *dy;
     int64_t dy_pitch; /* 0 if all pixels have the same dy */

@@ -177,9 +177,13 @@ static void backward_task(const void *job, fgi_task task) {
         } else {
             norm_backward(&j->sums, &at, &from, &j->g, chunk);
         }
-        if (j->g.d_residual && j->shortcut.scale)
+        if (j->shortcut.scale && !j->g.dx) { /* both norms leave their factors out, so k stays as it is */
+            const gradients k = {.dy = j->g.d_residual ? j->g.d_residual : j->g.dy, .dy_pitch = from.channels};
+            norm_backward(&j->shortcut_sums, &own, &j->shortcut, &k, chunk);
+        } else if (j->g.d_residual && j->shortcut.scale) {
             through_norm(&j->shortcut_sums, &own, &j->shortcut, NO_SLOPES, chunk_of(j, j->g.d_residual, chunk, spare),
                          j->g.d_residual, chunk);
+        }
     }
 }
 
@@ -225,7 +229,8 @@ void TUNED(affine_act_backward)(fgi_device *device, const fgi_affine_act_args *a
                           .dy_pitch = a->split ? 2 * a->channels : a->channels,
                           .dx = a->dx,
                           .d_residual = a->d_residual,
-                          .split = a->split}};
+                          .split = a->split,
+                          .adds = a->norm.adds}};
     if (!prepare(device, &job, a) || !new_chunks(device, &job, split, a->channels))
         return;
     const int64_t images = a->rows / job.image_pixels;

@@ -28,7 +28,7 @@ static void to_chosen(const void *args, int64_t pixel, const pixel_link *links, 
     const uint8_t *choice = a->choice;
     stored *to = (stored *)a->to + pixel * channels;
     for (int64_t c = 0; c < channels; c += LANES) {
-        vec sum = splat(0);
+        vec sum = a->norm.adds ? load_some(to + c, channels - c) : splat(0);
         for (int64_t i = 0; i < count; i++) {
             const int64_t at = links[i].pixel * channels + c;
             sum += zero_where(load_bytes(choice + at, channels - c) != (lane_bits)links[i].tap,
@@ -60,20 +60,21 @@ static void from_averages(const void *args, int64_t pixel, const pixel_link *lin
     average_pixel(args, pixel, links, count, true);
 }
 
-/* Windows of over 256 taps, and reading by choice (which only second derivatives do), are left to the reference. */
+/* Windows of over 256 taps, and reading by choice (which only second derivatives do), are left to the reference. That
+ * also splits off a norm's halves, and comes back here without them. */
 static bool has_wide_choices(const fgi_pool_args *a) {
     return (a->op == FGI_POOL_MAX || a->op == FGI_POOL_CHOSEN) && a->choice && a->choice_type != FG_U8;
 }
 
 void TUNED(pool)(fgi_device *device, const fgi_pool_args *a) {
-    if (a->op == FGI_POOL_CHOSEN || has_wide_choices(a))
+    if (a->op == FGI_POOL_CHOSEN || has_wide_choices(a) || a->norm.mean || a->moments.mean)
         fgi_reference_pool(device, a);
     else
         for_each_pixel(device, &a->window, a->op, false, a->op == FGI_POOL_MAX ? maximum : average, a);
 }
 
 void TUNED(unpool)(fgi_device *device, const fgi_pool_args *a) {
-    if (has_wide_choices(a))
+    if (has_wide_choices(a) || a->norm.mean || a->moments.d_mean)
         fgi_reference_unpool(device, a);
     else
         for_each_pixel(device, &a->window, a->op, true, a->op == FGI_POOL_CHOSEN ? to_chosen : from_averages, a);

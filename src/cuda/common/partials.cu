@@ -133,7 +133,10 @@ FGI_DEVICE void finish_norm(const typename Partials<W>::Work &work, unsigned blo
     if (!share.has_total)
         return;
     const W r = rsqrt(variance + W(norm.epsilon));
-    const W gradients[] = {s[0], s[1] * r, -s[0] * weight * r, -s[1] * r * weight * r * r / 2};
+    const W applied = norm.factor ? 1 : weight * r;
+    if (norm.factor)
+        ((W *)norm.factor)[channel] = weight * r;
+    const W gradients[] = {s[0], s[1] * r, -s[0] * applied, -s[1] * r * applied * r / 2};
 #pragma unroll
     for (int i = 0; i < 4; i++)
         to[i][channel] = old[i] + gradients[i];

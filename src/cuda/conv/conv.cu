@@ -7,6 +7,7 @@
  *
  * Each layer hands the next the same kind of arguments, less what it has seen to. */
 #include "cuda/conv/depthwise/multiplier.cuh"
+#include "factor.cuh"
 #include "padding.cuh"
 #include "subsample.cuh"
 
@@ -150,6 +151,9 @@ void forward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args 
 }
 
 void backward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args &args) {
+    if (args.moments.factor && !applies_factor(plan))
+        return with_factor_in_weights(device, args, plan.rounds_weight,
+                                      [&](const fgi_conv_args &scaled) { backward(device, plan, scaled); });
     const Stash stash(args, plan.stash);
     fgi_conv_args inner = args;
     if (args.dx && ((args.norm.adds && !plan.dx.adds) || (plan.norm_pass && fgi_conv_splits(&args))))
@@ -173,7 +177,7 @@ void backward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args
         inner.moments = {};
     }
     if (plan.rounds_weight)
-        inner.weight = stash.weight ? stash.weight : round_weight(device, args, nullptr);
+        inner.weight = stash.weight && !args.rounded_weight ? stash.weight : round_weight(device, args, nullptr);
 
     /* 2. norm(x) for d_weight: from the stash, from the wide kernel of dx, or from a pass. A library reads x before it
      * writes dx, so there the pass borrows the memory of dx. */

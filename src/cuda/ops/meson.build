@@ -12,6 +12,7 @@ kernels += [
   'ops/involution_tiles',
   'ops/layer_norm',
   'ops/mask',
+  'ops/max_pool',
   'ops/optimizer',
   'ops/pool',
   'ops/pooled_moments',

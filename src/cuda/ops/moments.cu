@@ -1,8 +1,7 @@
 /* The writer's half of batch norm as passes of its own. */
-#include "cuda/common/columns.cuh"
 #include "cuda/common/dither.cuh"
 #include "cuda/common/norm.cuh"
-#include "cuda/common/partials.cuh"
+#include "moments.cuh"
 
 namespace fgi {
 namespace {
@@ -14,43 +13,11 @@ constexpr int moments_unroll = 8, moments_blocks_each = 2;
 template <class T, int N>
 __global__ void __launch_bounds__(column_threads)
     moments_kernel(Columns<N> columns, const T *z, MomentSums<Wide<T>> *partials) {
-    using W = Wide<T>;
-    enum { COUNT, SUM, SQUARES };
-    __shared__ W block_shift[column_threads];
-    Pack<W, N> shift = {}, sums[3] = {};
-    int count = 0;
+    ColumnMoments<Wide<T>, N> moments;
     columns.template each_row<moments_unroll>(
         true, [] {}, [&](int64_t at) { return load_pack<N>(z + at); },
-        [&](int64_t, const Pack<T, N> &pack) {
-            const auto values = widen(pack);
-            if (count++ == 0)
-                shift = values;
-#pragma unroll
-            for (int i = 0; i < N; i++) {
-                const W gap = values[i] - shift[i];
-                sums[SUM][i] += gap;
-                sums[SQUARES][i] += gap * gap;
-            }
-        });
-
-    /* The threads of a column can be added only with one shift: the first one's mean, which a lone outlier moves but
-     * little. */
-    if (threadIdx.y == 0)
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            block_shift[threadIdx.x * N + i] = shift[i] + sums[SUM][i] * (1 / W(max(count, 1)));
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < N; i++) {
-        const W gap = count == 0 ? 0 : shift[i] - block_shift[threadIdx.x * N + i], moved = sums[SUM][i] + count * gap;
-        sums[SQUARES][i] += gap * (sums[SUM][i] + moved);
-        sums[SUM][i] = moved;
-        sums[COUNT][i] = W(count);
-    }
-    columns.sum_over_block(sums, [&](int64_t channel, const W(&totals)[3]) {
-        partials[columns.part() * columns.channels + channel] = {
-            totals[COUNT], block_shift[channel - columns.first_channel(0)], totals[SUM], totals[SQUARES]};
-    });
+        [&](int64_t, const Pack<T, N> &pack) { moments.add(widen(pack)); });
+    moments.write(columns, partials);
 }
 
 /* dx [rows, channels] = the total gradient of z */
@@ -61,10 +28,16 @@ __global__ void __launch_bounds__(column_threads)
     struct Inputs {
         Pack<T, N> z, dz;
     };
-    TotalGradient<W> totals[N];
-    const auto total_of = [&](int64_t channel) { return TotalGradient<W>::of(args.moments, channel, inverse_rows); };
+    struct Channel {
+        TotalGradient<W> total;
+        W factor;
+    } own[N];
+    const auto channel_of = [&](int64_t channel) {
+        return Channel{TotalGradient<W>::of(args.moments, channel, inverse_rows),
+                       args.moments.factor ? ((const W *)args.moments.factor)[channel] : 1};
+    };
     columns.each_row(
-        false, [&] { columns.share(totals, total_of); },
+        false, [&] { columns.share(own, channel_of); },
         [&](int64_t at) {
             Inputs in = {};
             if (args.moments.d_mean)
@@ -78,7 +51,7 @@ __global__ void __launch_bounds__(column_threads)
             auto dz = widen(in.dz);
 #pragma unroll
             for (int i = 0; i < N; i++)
-                dz[i] = totals[i](dz[i], z[i]);
+                dz[i] = own[i].total(dz[i], z[i]) * own[i].factor;
             store_pack((T *)args.dx + at, narrow_dithered<T>(dz, scramble(at)));
         });
 }

@@ -1,7 +1,10 @@
 /* The reader's half of batch norm as passes of its own, with a residual, a gate or a mean.
  *
  * A block keeps to one image, so to its threads the gate is one more constant of each channel. In backward they sum k,
- * which is h without the gate, and the gate multiplies the block's totals. */
+ * which is h without the gate, and the gate multiplies the block's totals.
+ *
+ * The stash is a mask, which backward reads in the place of y: a byte for each pack, with a bit set for each value at
+ * which a clamp has slope 1. */
 #include "cuda/common/columns.cuh"
 #include "cuda/common/dither.cuh"
 #include "cuda/common/norm.cuh"
@@ -15,6 +18,7 @@ namespace {
 enum Form {
     CLAMP,     /* f(u * gate + residual), either of which may be missing; in forward, also NCReLU's halves */
     SMOOTH,    /* the same with a smooth f */
+    MASKED,    /* in backward, a clamp whose slopes are in the mask, or the identity */
     SPLIT,     /* in backward, NCReLU's halves */
     TWO_NORMS, /* f(u * gate + residual_norm(residual)) */
     GATED,     /* f(u) * gate */
@@ -35,7 +39,18 @@ template <class T, int N>
 struct Inputs {
     Pack<T, N> x, gradient;
     Pack<T, N> other; /* the residual, y, the old dx, or the second half of a split gradient */
+    uint8_t mask;
 };
+
+template <class T, int N>
+FGI_DEVICE uint8_t mask_of(const Pack<T, N> &y, const Clamp &clamp) {
+    const auto values = widen(y);
+    unsigned bits = 0;
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        bits |= clamp.gradient(values[i], Wide<T>(1)) != 0 ? 1 << i : 0;
+    return (uint8_t)bits;
+}
 
 template <Form form, class T, int N>
 FGI_DEVICE Wide<T> gate_of(const Columns<N> &columns, const fgi_affine_act_args &args, int64_t channel) {
@@ -117,7 +132,7 @@ __global__ void __launch_bounds__(column_threads, form == CLAMP ? 3 : 2)
     columns.each_row(
         false, [&] { share_channels(columns, args, own); },
         [&](int64_t at) {
-            Inputs<T, N> in = {load_pack<N>((const T *)args.x + at), {}, {}};
+            Inputs<T, N> in = {load_pack<N>((const T *)args.x + at), {}, {}, 0xff};
             if (form != GATED && args.residual)
                 in.other = load_pack<N>((const T *)args.residual + at);
             return in;
@@ -133,6 +148,8 @@ __global__ void __launch_bounds__(column_threads, form == CLAMP ? 3 : 2)
                 for (int i = 0; i < N; i++)
                     y[i] = form == GATED ? f(y[i]) * own[i].gate : f(y[i]);
             });
+            if (form == CLAMP && N > 1 && args.stash)
+                ((uint8_t *)args.stash)[(uint64_t)at / N] = mask_of(narrow<T>(y), activation.clamp);
             if (!args.split)
                 return store_wide((T *)args.y + at, y);
             Pack<W, N> negative;
@@ -190,16 +207,18 @@ __global__ void __launch_bounds__(column_threads, 2)
     prefetch_norm<W>(columns, args.norm);
     Pack<W, N> sums[sum_count] = {};
     /* After a residual, a clamp's slope is told from y, unless the residual must be read anyway. */
-    const bool adds = form != SPLIT && form != TWO_NORMS && args.norm.adds;
+    const bool adds = form != MASKED && form != SPLIT && form != TWO_NORMS && args.norm.adds;
     const T *const others = (const T *)(adds ? args.dx : form == CLAMP ? args.y : args.residual);
-    columns.template each_row<form == MEAN ? column_unroll : backward_unroll>(
+    columns.template each_row<form == MEAN || form == MASKED ? column_unroll : backward_unroll>(
         true, [&] { share_channels(columns, args, own); },
         [&](int64_t at) {
             const T *const dy = (const T *)args.dy + (form == SPLIT ? 2 * at - columns.channel() : at);
-            Inputs<T, N> in = {load_pack<N>((const T *)args.x + at), {}, {}};
+            Inputs<T, N> in = {load_pack<N>((const T *)args.x + at), {}, {}, 0xff};
             if (form != MEAN)
                 in.gradient = load_pack<N>(dy);
-            if (form == SPLIT || others)
+            if (form == MASKED && args.stash)
+                in.mask = ((const uint8_t *)args.stash)[(uint64_t)at / N];
+            if (form == SPLIT || (form != MASKED && others))
                 in.other = load_pack<N>(form == SPLIT ? dy + columns.channels : others + at);
             return in;
         },
@@ -216,7 +235,9 @@ __global__ void __launch_bounds__(column_threads, 2)
                 for (int i = 0; i < N; i++) {
                     if constexpr (form == GATED)
                         sums[THIRD][i] += k[i] * f(u[i]);
-                    if (form == SPLIT)
+                    if (form == MASKED)
+                        k[i] = in.mask >> i & 1 ? k[i] : 0;
+                    else if (form == SPLIT)
                         k[i] = (u[i] < 0 ? 0 : k[i]) + (u[i] >= 0 ? 0 : other[i]);
                     else
                         k[i] = f.gradient(u[i], form == MEAN ? W(1) : k[i]);
@@ -229,7 +250,7 @@ __global__ void __launch_bounds__(column_threads, 2)
                 sums[K_X][i] += k[i] * (x[i] - own[i].affine.mean);
                 if constexpr (form == TWO_NORMS) {
                     sums[THIRD][i] += k[i] * (other[i] - own[i].residual_mean);
-                    k[i] *= own[i].residual_scale;
+                    k[i] *= args.norm.factor ? 1 : own[i].residual_scale;
                 }
             }
             if (adds)
@@ -237,7 +258,9 @@ __global__ void __launch_bounds__(column_threads, 2)
                 for (int i = 0; i < N; i++)
                     dx[i] += other[i];
             /* A pixel's share of a mean's gradient is often under half an ulp of what it is added to. */
-            store_pack((T *)args.dx + at, form == MEAN && adds ? narrow_dithered<T>(dx, scramble(at)) : narrow<T>(dx));
+            if (args.dx)
+                store_pack((T *)args.dx + at,
+                           form == MEAN && adds ? narrow_dithered<T>(dx, scramble(at)) : narrow<T>(dx));
             if (form < GATED && args.d_residual)
                 store_wide((T *)args.d_residual + at, k);
         },
@@ -288,7 +311,9 @@ void backward(fgi_device *device, const fgi_affine_act_args &args, Form form) {
                [&](auto pack) {
                    using T = typename decltype(pack)::Element;
                    constexpr int N = pack.size;
+                   constexpr Form masked = N > 1 ? MASKED : CLAMP;
                    const auto kernel = form == CLAMP       ? affine_act_backward_kernel<T, N, CLAMP>
+                                       : form == MASKED    ? affine_act_backward_kernel<T, N, masked>
                                        : form == SMOOTH    ? affine_act_backward_kernel<T, N, SMOOTH>
                                        : form == SPLIT     ? affine_act_backward_kernel<T, N, SPLIT>
                                        : form == TWO_NORMS ? affine_act_backward_kernel<T, N, TWO_NORMS>
@@ -326,7 +351,17 @@ void fgi_cuda_affine_act_forward(fgi_device *device, const fgi_affine_act_args *
 }
 
 void fgi_cuda_affine_act_backward(fgi_device *device, const fgi_affine_act_args *args) {
-    backward(device, *args, args->split ? SPLIT : form_of(*args));
+    const Form form = args->split ? SPLIT : form_of(*args);
+    const bool knows_slopes = args->stash || args->norm.activation.kind == FG_IDENTITY;
+    backward(device, *args, form == CLAMP && knows_slopes && !args->norm.adds ? MASKED : form);
+}
+
+size_t fgi_cuda_affine_act_stash_bytes(fgi_device *, const fgi_affine_act_args *args) {
+    size_t bytes = 0;
+    if (args->has_residual && form_of(*args) == CLAMP && args->norm.activation.kind != FG_IDENTITY)
+        with_packs(args->dtype, args->channels, aligned(args->x, args->residual, args->y),
+                   [&](auto pack) { bytes = pack.size > 1 ? args->rows * args->channels / pack.size : 0; });
+    return bytes;
 }
 
 void fgi_cuda_norm_mean_forward(fgi_device *device, const fgi_norm_mean_args *args) {

@@ -108,10 +108,11 @@ const present = (...parts) => parts.filter(Boolean);
 const isConvolution = op =>
   op.builtin && ["conv2d", "conv2d_1x1", "conv2d_depthwise", "linear"].includes(op.name) && op.inputCount > 5;
 const isNormPass = op => op.builtin && ["affine_act", "norm_mean"].includes(op.name);
+const isFusedPool = op => op.builtin && op.name === "max_pool2d" && op.inputCount > 1;
 
 // Fusion treats the bias of the layer before as a norm whose mean is 0, and whose variance and γ are 1. The page shows
 // the bias alone.
-for (const op of ops.filter(op => isConvolution(op) || isNormPass(op))) {
+for (const op of ops.filter(op => isConvolution(op) || isNormPass(op) || isFusedPool(op))) {
   const isAll = (tensor, x) => tensor?.kind === "constant" && tensor.name === "constant" && tensor.value &&
                                (tensor.value.values || [tensor.value.low, tensor.value.high]).every(v => v === x);
   op.onlyBias = op.settings.get("epsilon") === "0" && [0, 1, 1].every((x, i) => isAll(op.inputs[1 + i], x));
@@ -121,6 +122,8 @@ for (const op of ops.filter(op => isConvolution(op) || isNormPass(op))) {
 // How the op reads x: a formula, its name in a list of ops, and its name in a sentence
 const readingOf = op => (op.onlyBias ? ["x + β", "add (the last layer's bias)", "the bias"]
                                      : ["norm(x)", "batch norm (normalising)", "the norm"]);
+
+const MEASURING = "g first gains (d mean + 2 · d variance · (y − mean)) / n.";
 
 function convolutionRule(op) {
   const [, , , , norm, , bias, gate] = op.inputs, activation = activationOf(op), measures = op.outputs.length > 1;
@@ -132,10 +135,22 @@ function convolutionRule(op) {
     forward: `y = W ${columns}${bias ? " + b" : ""}${norm ? `, with u = ${read}` : ""}`,
     backward: `dW = g ${columns}ᵀ;  d${x} = ${dense ? "Wᵀ g" : "col2im(Wᵀ g)"}${bias ? ";  db = Σ g" : ""}` +
               (norm ? `;  then back through ${present(gate && "the gate", activation, theNorm).join(", ")}` : ""),
-    remarks: present(norm && !op.onlyBias && NORM,
-                     measures && "g first gains (d mean + 2 · d variance · (y − mean)) / n."),
+    remarks: present(norm && !op.onlyBias && NORM, measures && MEASURING),
     parts: present(norm && applying, activation, gate && "mul (by the gate)", op.name,
                    measures && "batch norm (measuring)"),
+  };
+}
+
+function poolRule(op) {
+  const norm = op.inputs[4], activation = activationOf(op), measures = op.outputs.length > 1;
+  const [normed, applying, theNorm] = readingOf(op);
+  return {
+    inputs: NORM_INPUTS,
+    forward: `y = the largest ${norm ? inside(activation, normed) : "x"} in each window`,
+    backward: "g at that pixel, else 0" +
+              (norm ? `;  then back through ${present(activation, theNorm).join(", ")}` : ""),
+    remarks: present(norm && !op.onlyBias && NORM, measures && MEASURING),
+    parts: present(norm && applying, activation, op.name, measures && "batch norm (measuring)"),
   };
 }
 
@@ -172,6 +187,7 @@ const PARTS = new Map(Object.entries({
 function ruleOf(op) {
   if (isConvolution(op)) return convolutionRule(op);
   if (isNormPass(op)) return normRule(op);
+  if (isFusedPool(op)) return poolRule(op);
   const [inputs, forward, backward] = (op.builtin && RULES.get(op.name)) || [
     op.inputCount === 1 ? "x" : "", op.settings.get("forward") || `y = ${op.name}(its inputs)`,
     op.settings.get("backward") || "each input gets g times the slope of y in that input"];

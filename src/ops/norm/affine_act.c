@@ -3,7 +3,7 @@
 #include "norm.h"
 #include "ops/op.h"
 
-enum { RESIDUAL_MEAN = FGI_RESIDUAL + FGI_NORM_MEAN, SAVED_Y = FGI_PASS_INPUTS };
+enum { RESIDUAL_MEAN = FGI_RESIDUAL + FGI_NORM_MEAN, SAVED_Y = FGI_PASS_INPUTS, SAVED_STASH };
 
 static bool has_input(const fg_node *node, int index) {
     return fg_input_shape(node, index).rank >= 0;
@@ -31,6 +31,11 @@ static void affine_act_forward(fg_node *node, const fg_tensor given[], fg_tensor
     args.gate = fgi_gate_of(in[FGI_GATE], shape, false, NULL);
     shape.dims[1] *= args.split ? 2 : 1;
     args.y = fgi_out(node->context, &out[0], args.dtype, shape, FG_CHANNELS_LAST);
+    fgi_device *device = &node->context->device;
+    const size_t stash_bytes = node->recorded ? FGI_PICK(device, affine_act_stash_bytes)(device, &args) : 0;
+    fg_tensor stash = FG_NONE;
+    if (stash_bytes > 0)
+        args.stash = fgi_out(node->context, &stash, FG_U8, FG_SHAPE((int64_t)stash_bytes), FG_ROW_MAJOR);
     if (args.rows > 0)
         FGI_LAUNCH(node->context, affine_act_forward, &args);
 
@@ -42,6 +47,7 @@ static void affine_act_forward(fg_node *node, const fg_tensor given[], fg_tensor
         in[FGI_X] = out[0], in[FGI_NORM_BIAS] = in[FGI_NORM_MEAN];
     if (is_clamp && !args.residual_norm.mean)
         in[FGI_RESIDUAL] = FG_NONE;
+    fg_save(node, SAVED_STASH, stash);
     fg_save(node, SAVED_Y, args.has_residual && y_tells_slope ? out[0] : FG_NONE);
     for (int i = 0; i < FGI_PASS_INPUTS; i++)
         fg_save(node, i, in[i]);
@@ -68,6 +74,44 @@ static void compose_backward(const fg_node *node, const fg_tensor in[], const fg
         fgi_compose_reader_gradients(in, before_gate, fgi_given(in[FGI_GATE]) ? fg_mul(g, in[FGI_GATE]) : g, grad_in);
 }
 
+/* For the gradient of the sum, which takes the place of g if nobody else holds that */
+static void *sum_gradient_out(const fg_node *node, fg_tensor g, fg_tensor *k) {
+    if (!fgi_may_share_gradients(node->context) || !fgi_may_overwrite(fgi_peek(g)))
+        return fgi_out(node->context, k, fg_dtype_of(g), fg_shape_of(g), FG_CHANNELS_LAST);
+    *k = g;
+    return fgi_write(fgi_peek(g));
+}
+
+/* Can one tensor, less the norms' factors, be the gradient of both x and the residual? */
+static bool leaves_factors(const fg_node *node, const fgi_affine_act_args *args) {
+    const fg_activation activation = args->norm.activation.kind;
+    const bool h_is_stored = activation == FG_IDENTITY || fg_needs_grad(node, FGI_RESIDUAL);
+    if (!h_is_stored || !fgi_class_of(activation).is_clamp || args->split || args->gate.values ||
+        !fgi_may_leave_factor(node, FGI_X))
+        return false;
+    if (args->residual_norm.mean)
+        return fgi_may_leave_factor(node, FGI_RESIDUAL);
+    /* The writer of x could not add to the residual's gradient in place while it reads that. */
+    const fg_node *residual = node->inputs[FGI_RESIDUAL].node;
+    return !residual || residual != node->inputs[FGI_X].node->inputs[FGI_X].node;
+}
+
+static void backward_without_factors(const fg_node *node, fgi_affine_act_args *args, fg_tensor g, fg_tensor grad_in[]) {
+    fgi_norm *const norms[] = {&args->norm, &args->residual_norm};
+    fg_tensor factors[2], k = g;
+    for (int i = 0; i < 2 && norms[i]->mean; i++) {
+        norms[i]->factor =
+            fgi_out(node->context, &factors[i], fgi_wide_type(args->dtype), FG_SHAPE(args->channels), FG_ROW_MAJOR);
+        fgi_norm_gradients(node, i * FGI_RESIDUAL, grad_in, norms[i], false);
+    }
+    if (args->norm.activation.kind != FG_IDENTITY)
+        args->d_residual = sum_gradient_out(node, g, &k);
+    FGI_LAUNCH(node->context, affine_act_backward, args);
+    grad_in[FGI_X] = grad_in[FGI_RESIDUAL] = k;
+    for (int i = 0; i < 2 && norms[i]->mean; i++)
+        fgi_leave_factor(node, i * FGI_RESIDUAL, factors[i], grad_in);
+}
+
 static void affine_act_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
     const fgi_pass_attrs *pass = attrs;
     fg_tensor in[FGI_PASS_INPUTS];
@@ -82,13 +126,18 @@ static void affine_act_backward(fg_node *node, const fg_tensor grad[], fg_tensor
     args.gate = fgi_gate_of(in[FGI_GATE], fg_shape_of(in[FGI_X]), false, gate_needs_grad ? &grad_in[FGI_GATE] : NULL);
     args.y = (void *)fgi_in(fg_saved(node, SAVED_Y), FG_CHANNELS_LAST);
     args.dy = fgi_in(grad[0], FG_CHANNELS_LAST);
+    args.stash = (void *)fgi_in(fg_saved(node, SAVED_STASH), FG_ROW_MAJOR);
+    if (leaves_factors(node, &args)) {
+        backward_without_factors(node, &args, grad[0], grad_in);
+        return;
+    }
     args.dx = fgi_norm_gradients(node, FGI_X, grad_in, &args.norm, false);
     if (args.residual_norm.mean)
         args.d_residual = fgi_norm_gradients(node, FGI_RESIDUAL, grad_in, &args.residual_norm, false);
     else if (pass->norm.activation.kind == FG_IDENTITY)
         grad_in[FGI_RESIDUAL] = grad[0];
-    else
-        args.d_residual = fgi_grad_out(node, grad_in, FGI_RESIDUAL, FG_CHANNELS_LAST);
+    else if (fg_needs_grad(node, FGI_RESIDUAL))
+        args.d_residual = sum_gradient_out(node, grad[0], &grad_in[FGI_RESIDUAL]);
     FGI_LAUNCH(node->context, affine_act_backward, &args);
     if (gate_needs_grad)
         grad_in[FGI_GATE] = fgi_gate_gradient(grad_in[FGI_GATE], in[FGI_GATE]);

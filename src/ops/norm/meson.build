@@ -1,1 +1,1 @@
-sources += files('affine_act.c', 'batch_norm.c', 'layer_norm.c', 'mean.c', 'moments.c', 'reader.c')
+sources += files('affine_act.c', 'batch_norm.c', 'factor.c', 'layer_norm.c', 'mean.c', 'moments.c', 'reader.c')

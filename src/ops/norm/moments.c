@@ -67,18 +67,19 @@ static fg_tensor gradient_or_zeros(const fg_node *node, const fg_tensor grad[], 
                : fg_full(node->context, node->outputs[output].dtype, node->outputs[output].shape, 0);
 }
 
-fgi_moments fgi_moments_gradients(const fg_node *node, const fg_tensor grad[]) {
+fgi_moments fgi_moments_gradients(fg_node *node, const fg_tensor grad[]) {
     return (fgi_moments){.mean = (void *)fgi_in(fg_saved(node, FGI_SAVED_MEAN), FG_ROW_MAJOR),
                          .d_mean = fgi_in(gradient_or_zeros(node, grad, FGI_MEAN), FG_ROW_MAJOR),
-                         .d_variance = fgi_in(gradient_or_zeros(node, grad, FGI_VARIANCE), FG_ROW_MAJOR)};
+                         .d_variance = fgi_in(gradient_or_zeros(node, grad, FGI_VARIANCE), FG_ROW_MAJOR),
+                         .factor = fgi_in(fgi_take_factor(node, grad), FG_ROW_MAJOR)};
 }
 
 fg_tensor fgi_per_channel(fg_tensor vector, int rank) {
     return fg_reshape(vector, (fg_shape){rank - 1, {-1, 1, 1, 1, 1, 1, 1, 1}});
 }
 
-/* dz + (d_mean + 2 * d_variance * (z - mean)) / rows */
-fg_tensor fgi_compose_total_gradient(const fg_node *node, const fg_tensor grad[]) {
+/* (dz + (d_mean + 2 * d_variance * (z - mean)) / rows) * factor */
+fg_tensor fgi_compose_total_gradient(fg_node *node, const fg_tensor grad[]) {
     const fgi_output *z = &node->outputs[FGI_Z];
     const int rank = z->shape.rank;
     const int64_t rows = values_per_channel(z->shape);
@@ -88,7 +89,9 @@ fg_tensor fgi_compose_total_gradient(const fg_node *node, const fg_tensor grad[]
     const fg_tensor from_mean = fgi_per_channel(fg_scale(gradient_or_zeros(node, grad, FGI_MEAN), share), rank);
     const fg_tensor slope = fgi_per_channel(fg_scale(gradient_or_zeros(node, grad, FGI_VARIANCE), 2 * share), rank);
     const fg_tensor from_moments = fg_add(fg_mul(centred, slope), from_mean);
-    return fgi_as(fgi_given(grad[FGI_Z]) ? fg_add(fgi_as_wide(grad[FGI_Z]), from_moments) : from_moments, z->dtype);
+    const fg_tensor sum = fgi_given(grad[FGI_Z]) ? fg_add(fgi_as_wide(grad[FGI_Z]), from_moments) : from_moments;
+    const fg_tensor factor = fgi_take_factor(node, grad);
+    return fgi_as(fgi_given(factor) ? fg_mul(sum, fgi_per_channel(factor, rank)) : sum, z->dtype);
 }
 
 fg_measured fgi_return_measured(fg_scope scope, const fg_tensor out[]) {
@@ -110,6 +113,7 @@ static void moments_forward(fg_node *node, const fg_tensor in[], fg_tensor out[]
     out[FGI_Z] = fg_detach(in[0]);
     fgi_moments_args args = moments_args(out[FGI_Z]);
     args.moments = fgi_moments_out(node, out, attrs);
+    fgi_accept_factor(node, out[FGI_Z]);
     if (fg_numel(in[0]) > 0)
         FGI_LAUNCH(node->context, moments_forward, &args);
 }

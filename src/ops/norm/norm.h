@@ -10,7 +10,7 @@
  * FG_NONE if it has no norm. An op that measures has the three outputs, and saves two of them. */
 enum { FGI_X, FGI_NORM_MEAN, FGI_NORM_VARIANCE, FGI_NORM_WEIGHT, FGI_NORM_BIAS, FGI_NORM_INPUTS };
 enum { FGI_Z, FGI_MEAN, FGI_VARIANCE, FGI_MEASURED_OUTPUTS };
-enum { FGI_SAVED_Z = FGI_NORM_INPUTS, FGI_SAVED_MEAN, FGI_FREE_SLOTS };
+enum { FGI_SAVED_Z = FGI_NORM_INPUTS, FGI_SAVED_MEAN, FGI_SAVED_FACTOR, FGI_SAVED_D_MEAN, FGI_FREE_SLOTS };
 
 typedef struct {
     double epsilon;
@@ -28,8 +28,10 @@ bool fgi_norm_needs_grad(const fg_node *node, int first);     /* x, or any of th
 void fgi_save_norm(fg_node *node, int first, const fg_tensor in[]);
 void fgi_saved_norm(const fg_node *node, int first, fg_tensor in[]);
 /* Makes the gradients of x and the vectors for a kernel to fill, and returns that of x. With `may_add` they can be
- * those that x's later readers have left, and then norm->adds is set. */
+ * those that x's later readers have left, and then norm->adds is set. With norm->factor, x gets none. */
 void *fgi_norm_gradients(const fg_node *node, int first, fg_tensor grad_in[], fgi_norm *norm, bool may_add);
+bool fgi_may_share_gradients(const fg_context *fg); /* fusion is on, and no tool shows each rule's own */
+bool fgi_may_overwrite(const fgi_tensor *gradient); /* it is channels-last, and has one holder */
 /* The same gradients through ops: given h, and given g, the gradient of the activation's result. */
 void fgi_compose_norm_gradients(const fg_tensor in[], const fgi_norm_attrs *attrs, fg_tensor h, fg_tensor grad_in[]);
 void fgi_compose_reader_gradients(const fg_tensor in[], const fgi_norm_attrs *attrs, fg_tensor g, fg_tensor grad_in[]);
@@ -66,11 +68,21 @@ bool fgi_read_running(fg_context *fg, const char *op, const fg_running_options *
 /* Makes and saves the outputs beside out[FGI_Z]. */
 fgi_moments fgi_moments_out(fg_node *node, fg_tensor out[], const fg_running_options *running);
 bool fgi_moments_have_grad(const fg_tensor grad[]);
-fgi_moments fgi_moments_gradients(const fg_node *node, const fg_tensor grad[]);
+fgi_moments fgi_moments_gradients(fg_node *node, const fg_tensor grad[]);
 /* The whole gradient of z, through ops. */
-fg_tensor fgi_compose_total_gradient(const fg_node *node, const fg_tensor grad[]);
+fg_tensor fgi_compose_total_gradient(fg_node *node, const fg_tensor grad[]);
 /* Ends the scope, and returns the outputs in the outer one. */
 fg_measured fgi_return_measured(fg_scope scope, const fg_tensor out[]);
+
+/* ---- A norm's factor, which its backward may leave to the node that measured x (factor.c) ---- */
+
+/* In forward, for a node whose backward uses its gradients only in z's total gradient */
+void fgi_accept_factor(fg_node *node, fg_tensor z);
+/* The factor that those three lack, or FG_NONE. Both ways to the total gradient above call this. */
+fg_tensor fgi_take_factor(fg_node *node, const fg_tensor grad[]);
+/* For the rule of a node that reads through a norm. grad_in has the norm's gradients. */
+bool fgi_may_leave_factor(const fg_node *node, int first);
+void fgi_leave_factor(const fg_node *node, int first, fg_tensor factor, const fg_tensor grad_in[]);
 
 /* ---- Both halves ---- */
 

@@ -73,13 +73,21 @@ void fgi_saved_norm(const fg_node *node, int first, fg_tensor in[]) {
         in[i] = fg_saved(node, first + i);
 }
 
+bool fgi_may_overwrite(const fgi_tensor *x) {
+    return x && x->references == 1 && !x->node && x->storage->references == 1 && !x->storage->exposed &&
+           !x->storage->read_only && fgi_is_dense(x, fgi_layout_order(x->shape.rank, FG_CHANNELS_LAST));
+}
+
+bool fgi_may_share_gradients(const fg_context *fg) {
+    return fg->fusion && !fgi_watch_shows_gradients(fg);
+}
+
 /* Takes over the gradient that an input's later readers have left, if a kernel can add to it in place and nobody else
  * would see that. The rule then hands back the whole sum. */
 static void *take_partial_sum(const fg_node *node, int index, fg_tensor *sum) {
     const fgi_input *input = &node->inputs[index];
     fgi_tensor **place = input->needed ? &input->node->outputs[input->output].sum : NULL, *x = place ? *place : NULL;
-    if (!x || x->references > 1 || x->node || x->storage->references > 1 || x->storage->exposed ||
-        x->storage->read_only || !fgi_is_dense(x, fgi_layout_order(x->shape.rank, FG_CHANNELS_LAST)))
+    if (!fgi_may_overwrite(x))
         return NULL;
     *place = NULL;
     *sum = fgi_handle(node->context, x);
@@ -88,14 +96,14 @@ static void *take_partial_sum(const fg_node *node, int index, fg_tensor *sum) {
 
 void *fgi_norm_gradients(const fg_node *node, int first, fg_tensor grad_in[], fgi_norm *norm, bool may_add) {
     fg_context *fg = node->context;
-    may_add = may_add && fg->fusion && !fgi_watch_shows_gradients(fg);
+    may_add = may_add && fgi_may_share_gradients(fg);
     void *dx = may_add ? take_partial_sum(node, first, &grad_in[first]) : NULL;
     void **const places[] = {&dx, &norm->d_mean, &norm->d_variance, &norm->d_weight, &norm->d_bias};
     norm->adds = dx != NULL;
     bool vectors = false;
     for (int i = FGI_NORM_MEAN; i < FGI_NORM_INPUTS; i++)
         vectors = vectors || fg_needs_grad(node, first + i);
-    for (int i = 0; i < FGI_NORM_INPUTS; i++) {
+    for (int i = norm->factor ? FGI_NORM_MEAN : FGI_X; i < (norm->mean ? FGI_NORM_INPUTS : FGI_X + 1); i++) {
         const fgi_input *input = &node->inputs[first + i];
         fg_tensor *gradient = &grad_in[first + i];
         if (*places[i] || !(vectors || input->needed))

@@ -49,6 +49,8 @@ static void conv_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], c
     args.z = fgi_out(fg, &out[FGI_Z], args.dtype, conv->form.shapes[FGI_RESULT], FG_CHANNELS_LAST);
     if (conv->measures)
         args.moments = fgi_moments_out(node, out, &conv->running);
+    if (conv->measures && !args.bias)
+        fgi_accept_factor(node, out[FGI_Z]);
     if (args.window.batch == 0 || fg->status != FG_OK)
         return;
 

@@ -98,8 +98,8 @@ static void convolve_repeated(fgi_device *device, const fgi_conv_args *a, bool b
     stored *dx = new_array(device, writes_dx ? count * times : 0);
     if (!normed || !x || !dx)
         return;
-    fgi_affine_act_args norm = {STORED_TYPE,     pixels,      a->groups,   a->x,
-                                .norm = a->norm, .y = normed, .dy = a->dx, .dx = a->dx};
+    fgi_affine_act_args norm = {STORED_TYPE,     pixels,      a->groups,    a->x,
+                                .norm = a->norm, .y = normed, .dy = normed, .dx = a->dx};
     if (reads_x && a->norm.mean)
         TUNED(affine_act_forward)(device, &norm);
     if (reads_x)
@@ -113,8 +113,10 @@ static void convolve_repeated(fgi_device *device, const fgi_conv_args *a, bool b
     convolve(device, &plain, backward);
     if (!writes_dx || fg_error(device->context) != FG_OK)
         return;
-    fgi_parallel(device, count, 4 * times, repeat_task, &(repeat_job){dx, a->dx, times, true});
+    fgi_parallel(device, count, 4 * times, repeat_task, &(repeat_job){dx, a->norm.mean ? normed : a->dx, times, true});
     norm.y = NULL;
+    if (a->norm.mean && a->norm.adds) /* to the norm's vectors; dx is convolve_then_add's scratch memory */
+        clear((stored *)a->dx, count);
     if (a->norm.mean)
         TUNED(affine_act_backward)(device, &norm);
 }
