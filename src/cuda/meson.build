@@ -93,6 +93,8 @@ kernels = [
   'conv/depthwise/forward',
   'conv/fused/backward',
   'conv/fused/forward',
+  'conv/hopper/gram',
+  'conv/hopper/strided',
   'conv/hopper/transposed_backward',
   'conv/hopper/transposed_forward',
   'conv/hopper/wide',

@@ -1,4 +1,4 @@
-test_sources += files('backend.c', 'conv.c', 'kernels.c', 'nvrtc.c', 'ranks.c', 'streams.c')
+test_sources += files('backend.c', 'conv.c', 'kernels.c', 'narrow.c', 'nvrtc.c', 'ranks.c', 'streams.c')
 test_args += '-DWITH_CUDA=@0@'.format(with_cuda.to_int())
 if with_cuda
   test_sources += custom_target('headers.cu.o', input: 'headers.cu', output: 'headers.cu.o', depfile: 'headers.cu.d',

@@ -58,6 +58,7 @@ enum { DX = 1, D_WEIGHT = 2, MOMENTS = 4, ALL = DX | D_WEIGHT | MOMENTS }; /* wh
 static fgi_conv_args backward_of(fgi_conv_args args, const fgi_conv_plan *forward, int gradients) {
     const bool moments = args.moments.mean && gradients & MOMENTS;
     args.stash = forward->stash.weight_bytes + forward->stash.input_bytes > 0 ? memory : NULL;
+    args.has_bias = args.bias != NULL;
     args.bias = NULL;
     args.z = moments ? memory : NULL;
     args.moments = (fgi_moments){.mean = args.z, .d_mean = args.z};
@@ -85,7 +86,8 @@ static bool is_plain(fgi_conv_method method) {
 }
 
 static bool needs_hopper(fgi_conv_method method) {
-    return method == FGI_CONV_WIDE || method == FGI_CONV_WIDE_WEIGHT || method == FGI_CONV_TRANSPOSED;
+    return method == FGI_CONV_WIDE || method == FGI_CONV_WIDE_WEIGHT || method == FGI_CONV_TRANSPOSED ||
+           method == FGI_CONV_GRAM || method == FGI_CONV_STRIDED;
 }
 
 static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card, const fgi_conv_plan *plan,
@@ -139,8 +141,14 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
         REQUIRE(kernel->slice <= 64 * fgi_transposed_max_groups(backward, kernel->width / 64));
         REQUIRE(backward ? args->dx && args->d_weight : !smooth);
     }
+    if (method == FGI_CONV_GRAM || method == FGI_CONV_STRIDED) {
+        REQUIRE(!smooth && !plan->norm_pass && !plan->moments_pass && (!backward || (args->dx && args->d_weight)));
+        REQUIRE(kernel->width >= (method == FGI_CONV_GRAM ? plan->in_channels : plan->out_channels));
+        REQUIRE(method != FGI_CONV_GRAM || (args->dtype == FG_BF16 && args->moments.d_mean && !args->has_bias));
+    }
     if (needs_hopper(method)) {
-        REQUIRE(card->hopper && fg_dtype_size(args->dtype) == 2 && fgi_is_pointwise(&args->window));
+        REQUIRE(card->hopper && fg_dtype_size(args->dtype) == 2);
+        REQUIRE(fgi_is_pointwise(&args->window) == (method != FGI_CONV_STRIDED));
         REQUIRE((uintptr_t)args->x % 16 == 0 && args->window.channels % 8 == 0 && args->out_channels % 8 == 0);
         REQUIRE(method != FGI_CONV_WIDE || !backward || kernel->adds == args->norm.adds);
         /* The worst tile starts at an image's last row. */
@@ -263,6 +271,8 @@ Test(plan, fits_every_card_on_the_layers_of_networks) {
         check_every_fusion(text);
     }
     check_every_fusion("conv2d_fused x=64,3,224,224 out=16 kernel=3 stride=2 padding=1");
+    check_every_fusion("conv2d_fused x=64,32,56,56 out=96 kernel=3 stride=2 padding=1");
+    check_every_fusion("conv2d_fused x=64,64,56,56 out=384 kernel=1");
     /* So the rules were tried on every method that each card has. */
     for (int card = 0; card < CARDS; card++)
         for (fgi_conv_method method = FGI_CONV_SLIDING; method <= FGI_CONV_IM2COL; method++) {
@@ -276,8 +286,9 @@ Test(plan, fits_every_card_on_the_layers_of_networks) {
 /* ---- Some choices ---- */
 
 static void describe(const fgi_conv_plan *plan, bool adds, char *text, size_t size) {
-    static const char *const names[] = {"",      "sliding ",    "fused ",    "wide ",  "wide-weight ", "transposed ",
-                                        "stem ", "any-window ", "winograd ", "cudnn ", "im2col "};
+    static const char *const names[] = {"",          "sliding ",     "fused ",      "gram ", "strided ",
+                                        "wide ",     "wide-weight ", "transposed ", "stem ", "any-window ",
+                                        "winograd ", "cudnn ",       "im2col "};
     snprintf(text, size, "%s%s%s%s%s%s%s", names[plan->z.method], names[plan->dx.method], names[plan->d_weight.method],
              plan->norm_pass ? "+norm " : "", plan->bias_pass ? "+bias " : "", plan->moments_pass ? "+moments " : "",
              adds && !plan->dx.adds ? "+add " : "");
@@ -331,7 +342,10 @@ Test(plan, makes_the_expected_choices) {
         {H100, FG_BF16, "x=256,1152,7,7 out=320 kernel=1 norm silu measure", "wide", "im2col im2col +norm +moments",
          GATE},
         {H100, FG_BF16, "x=256,96,3,3 out=24 kernel=1 norm silu measure", "fused +norm", "fused fused +norm", GATE},
-        {H100, FG_BF16, "x=256,24,56,56 out=144 kernel=1 measure", "transposed", "fused fused", ADDS},
+        {H100, FG_BF16, "x=256,24,56,56 out=144 kernel=1 measure", "transposed", "gram gram", ADDS},
+        {H100, FG_BF16, "x=256,24,56,56 out=144 kernel=1 measure bias", "transposed", "fused fused", ADDS},
+        {H100, FG_F16, "x=256,32,56,56 out=96 kernel=3 stride=2 padding=1 norm relu measure", "strided",
+         "strided strided", 0},
         {H100, FG_BF16, "x=128,2048,7,7 out=512 kernel=1 measure", "wide", "im2col im2col +moments", ADDS},
         {H100, FG_BF16, "x=128,96,56,56 groups=96 kernel=7 padding=3", "sliding", "sliding sliding +add", ADDS},
         {H100, FG_BF16, "x=256,96,14,14 out=576 kernel=1 measure", "transposed", "im2col wide-weight", ADDS},

@@ -7,12 +7,12 @@
 namespace fgi {
 namespace {
 
-constexpr int threads = 256, loads_ahead = 4;
+constexpr int threads = 256, loads_ahead = 8;
 
 /* Few loads a thread, so that all are in flight at once: unless the table is large, this kernel's time is latency. */
 template <class Table>
 Table table_of(const void *values, int64_t parts, int64_t columns) {
-    const int height = power_of_two_for(ceil_div(parts, loads_ahead), threads / 2);
+    const int height = power_of_two_for(ceil_div(parts, loads_ahead), threads / 4);
     const int width = greater(threads / height, power_of_two_for(columns / 512, threads));
     return {values, parts, columns, width, (unsigned)ceil_div(columns, width)};
 }

@@ -24,9 +24,23 @@ struct Barrier {
         if (threadIdx.x % 32 == 0)
             asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
     }
+    FGI_DEVICE void arrive_if(bool wanted) const {
+        asm volatile(
+            "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address),
+            "r"(int(wanted))
+            : "memory");
+    }
     /* This is an arrival too. */
     FGI_DEVICE void expect_bytes(int bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    }
+    FGI_DEVICE bool has_ended(int phase) const {
+        int ended;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                     : "=r"(ended)
+                     : "r"(address), "r"(phase & 1)
+                     : "memory");
+        return ended;
     }
     /* Waits until this phase has ended. Phase -1 has from the start. */
     FGI_DEVICE void await(int phase) const {
@@ -54,20 +68,23 @@ FGI_DEVICE void fetch_bytes(uint32_t to, const void *from, int bytes, Barrier ar
                  : "memory");
 }
 
-/* Of a dense 16-bit array. Its axes are given from the innermost outwards. */
+/* Of a 16-bit array. Its axes are given from the innermost of a box outwards, and all but the first have a pitch in
+ * bytes. A box arrives dense, or else swizzled in rows of 64 or 128 bytes, which its first axis must fill. */
 template <int rank>
 void describe_array(fgi_device *device, CUtensorMap &map, const void *data, const cuuint64_t (&dims)[rank],
-                    const cuuint32_t (&box)[rank], bool swizzled) {
+                    const cuuint64_t (&pitches)[rank - 1], const cuuint32_t (&box)[rank], bool swizzled,
+                    CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16) {
     decltype(cuTensorMapEncodeTiled) *encode = nullptr;
     if (fg_error(device->context) != FG_OK ||
         !FGI_CUDA_FIND(device, fgi_cuda_library("libcuda.so.1"), encode, cuTensorMapEncodeTiled))
         return;
-    const cuuint64_t pitches[] = {2 * dims[0], 2 * dims[0] * dims[1]};
-    const cuuint32_t steps[] = {1, 1, 1};
+    const cuuint32_t steps[] = {1, 1, 1, 1};
+    const CUtensorMapSwizzle swizzle = !swizzled      ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                       : box[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                      : CU_TENSOR_MAP_SWIZZLE_128B;
     fgi_cuda_stream(device);
     const CUresult result =
-        encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, (void *)data, dims, pitches, box, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE, swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+        encode(&map, type, rank, (void *)data, dims, pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     fgi_cuda_check(device, (cudaError_t)result, "describing a matrix");
 }
@@ -79,7 +96,7 @@ struct TmaMatrix {
     /* A box arrives as a panel of a Tile if it is `swizzled`, and otherwise dense. */
     void describe(fgi_device *device, const void *data, int64_t rows, int64_t columns, int box_rows, int box_columns,
                   bool swizzled) {
-        describe_array(device, map, data, {(cuuint64_t)columns, (cuuint64_t)rows},
+        describe_array(device, map, data, {(cuuint64_t)columns, (cuuint64_t)rows}, {2 * (cuuint64_t)columns},
                        {(cuuint32_t)box_columns, (cuuint32_t)box_rows}, swizzled);
     }
 
@@ -99,7 +116,8 @@ struct TmaImages {
 
     void describe(fgi_device *device, const void *data, int64_t images, int64_t pixels, int64_t columns, int box_rows) {
         describe_array(device, map, data, {(cuuint64_t)columns, (cuuint64_t)pixels, (cuuint64_t)images},
-                       {64, (cuuint32_t)box_rows, 1}, true);
+                       {2 * (cuuint64_t)columns, 2 * (cuuint64_t)(pixels * columns)}, {64, (cuuint32_t)box_rows, 1},
+                       true);
     }
 
     FGI_DEVICE void fetch(uint32_t to, int image, int pixel, int column, Barrier arrival) const {

@@ -126,6 +126,13 @@ FGI_DEVICE uint4 load_fragment(uint32_t corner, int first) {
     return load_matrices<major>(fragment_address<major>(corner, first));
 }
 
+/* The inverse of load_matrices<MN_MAJOR> */
+FGI_DEVICE void store_transposed(uint32_t address, uint4 fragment) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(fragment.x), "r"(fragment.y), "r"(fragment.z), "r"(fragment.w)
+                 : "memory");
+}
+
 /* A thread's part of d [64, N]. Values 2i and 2i + 1 of a thread are neighbours, at row(i) and column(i). */
 template <int N>
 struct Accumulator {
@@ -146,6 +153,21 @@ FGI_DEVICE void fence_registers(Accumulator<N> (&all)[count]) {
         for (float &value : sums.values)
             asm volatile("" : "+f"(value)::"memory");
 }
+
+/* An operand of wgmma in a freer layout than a Tile's. Its rows are of 64 or 128 bytes, and the swizzle follows from
+ * each row's own address. So an operand may start at any row, and its groups of 8 rows may lie any rows apart. */
+struct Operand {
+    uint32_t corner;
+    int row_bytes, group_step, panel_step; /* the steps are in bytes */
+
+    /* wgmma's "Matrix Descriptor Format", in units of 16 bytes: the address in bits 0 to 13, the step between panels
+     * from bit 16, that between groups from bit 32, and the swizzle from bit 62. */
+    FGI_DEVICE uint64_t descriptor(int offset) const {
+        const uint32_t low = corner / 16 + offset / 16u + panel_step / 16u * 0x10000;
+        const uint32_t high = group_step / 16u + (row_bytes == 128 ? 1u << 30 : 2u << 30);
+        return (uint64_t)high << 32 | low;
+    }
+};
 
 /* The order of calls: write tiles, sync_tiles, multiply, await. */
 template <class T, bool hopper>
@@ -176,6 +198,17 @@ struct Warpgroup {
             asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
+    /* The same for an a in the freer layout, if both are K_MAJOR */
+    template <int depth, int N>
+    static FGI_DEVICE void multiply(Accumulator<N> &sums, Operand a, uint32_t b) {
+        static_assert(hopper);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int k = 0; k < depth; k += 16)
+            multiply_tiles<K_MAJOR, K_MAJOR, N>(sums.values, a.descriptor(k * 2), descriptor(b, k * 2));
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+
     /* Starts sums[i] += a [64, 16] * b [16, 64] for panels of b that lie `b_step` apart, with a in registers. */
     template <Major b_major, int panels>
     static FGI_DEVICE void multiply(Accumulator<64> (&sums)[panels], uint4 a, uint32_t b, int b_step) {
@@ -195,6 +228,31 @@ struct Warpgroup {
 #pragma unroll
         for (int i = 0; i < 2; i++)
             multiply_registers<MN_MAJOR, 128>(sums[i].values, a[i], descriptor(b, 0, b_step));
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+
+    /* Starts sums += a [64, depth] * b [depth, 192], both MN_MAJOR. The three panels of b lie `b_step` apart, and may
+     * overlap. */
+    template <int depth>
+    static FGI_DEVICE void multiply(Accumulator<192> &sums, uint32_t a, uint32_t b, int b_step) {
+        static_assert(hopper);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int k = 0; k < depth; k += 16)
+            multiply_tiles<MN_MAJOR, MN_MAJOR, 192>(sums.values, descriptor(a, k * 128),
+                                                    descriptor(b, k * 128, b_step));
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+
+    /* Starts sums += a [64, depth] * b [depth, N] in the first N columns, for a b that is K_MAJOR. */
+    template <Major a_major, int depth, int N>
+    static FGI_DEVICE void multiply(Accumulator<256> &sums, Operand a, Operand b) {
+        static_assert(hopper);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int k = 0; k < depth; k += 16)
+            multiply_columns<a_major, N>(sums.values, a.descriptor(a_major == K_MAJOR ? k * 2 : k * a.row_bytes),
+                                         b.descriptor(k * 2));
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
@@ -223,6 +281,15 @@ struct Warpgroup {
 #define FGI_SUMS_64 FGI_SUMS_32, FGI_SUMS_16(32), FGI_SUMS_16(48)
 #define FGI_FIRST_64 FGI_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
                      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FGI_SUMS_96 FGI_SUMS_64, FGI_SUMS_16(64), FGI_SUMS_16(80)
+#define FGI_FIRST_96 FGI_FIRST_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+                     ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define FGI_SUMS_128 FGI_SUMS_96, FGI_SUMS_16(96), FGI_SUMS_16(112)
+#define FGI_FIRST_104 FGI_FIRST_96 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define FGI_FIRST_108 FGI_FIRST_104 ", %104, %105, %106, %107"
+#define FGI_FIRST_112 FGI_FIRST_108 ", %108, %109, %110, %111"
+#define FGI_FIRST_128 FGI_FIRST_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124" \
+                      ", %125, %126, %127"
 #define FGI_TYPED_ASM(before, ...) \
     if constexpr (std::is_same_v<T, f16>) asm volatile(before ".f16.f16" __VA_ARGS__); \
     else asm volatile(before ".bf16.bf16" __VA_ARGS__)
@@ -236,10 +303,25 @@ struct Warpgroup {
             FGI_WGMMA_OF(16, FGI_FIRST_8 "}, %8, %9, 1, 1, 1, %10, %11;" : FGI_SUMS_8(0) : FGI_TILES);
         } else if constexpr (N == 32) {
             FGI_WGMMA_OF(32, FGI_FIRST_16 "}, %16, %17, 1, 1, 1, %18, %19;" : FGI_SUMS_16(0) : FGI_TILES);
+        } else if constexpr (N == 192) {
+            FGI_WGMMA_OF(192, FGI_FIRST_96 "}, %96, %97, 1, 1, 1, %98, %99;" : FGI_SUMS_96 : FGI_TILES);
         } else {
             static_assert(N == 64);
             FGI_WGMMA_OF(64, FGI_FIRST_32 "}, %32, %33, 1, 1, 1, %34, %35;" : FGI_SUMS_32 : FGI_TILES);
         }
+    }
+
+    template <Major a_major, int N>
+    static FGI_DEVICE void multiply_columns(float *d, uint64_t a, uint64_t b) {
+        constexpr Major b_major = K_MAJOR;
+#define FGI_COLUMNS(n, first) \
+        if constexpr (N == n) { FGI_WGMMA_OF(n, first "}, %128, %129, 1, 1, 1, %130, %131;" : FGI_SUMS_128 : FGI_TILES); }
+        FGI_COLUMNS(128, FGI_FIRST_64)
+        else FGI_COLUMNS(208, FGI_FIRST_104)
+        else FGI_COLUMNS(216, FGI_FIRST_108)
+        else FGI_COLUMNS(224, FGI_FIRST_112)
+        else FGI_COLUMNS(256, FGI_FIRST_128)
+        else static_assert(N < 0);
     }
 
     template <Major b_major, int N>

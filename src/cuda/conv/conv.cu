@@ -8,6 +8,8 @@
  * Each layer hands the next the same kind of arguments, less what it has seen to. */
 #include "cuda/conv/depthwise/multiplier.cuh"
 #include "factor.cuh"
+#include "hopper/gram.h"
+#include "hopper/strided.h"
 #include "padding.cuh"
 #include "subsample.cuh"
 
@@ -51,6 +53,8 @@ void run_kernels(fgi_device *device, const fgi_conv_plan &plan, fgi_conv_args ar
     switch (kernel.method) {
     case FGI_CONV_SLIDING: return (forward ? fgi_sliding_forward : fgi_sliding_backward)(device, &args, &kernel);
     case FGI_CONV_FUSED: return (forward ? fgi_fused_forward : fgi_fused_backward)(device, &args, &kernel);
+    case FGI_CONV_GRAM: return fgi_gram_backward(device, &args, &kernel);
+    case FGI_CONV_STRIDED: return (forward ? fgi_strided_forward : fgi_strided_backward)(device, &args, &kernel);
     case FGI_CONV_STEM: return fgi_stem_conv(device, &args);
     case FGI_CONV_TRANSPOSED:
         return (forward ? fgi_transposed_forward : fgi_transposed_backward)(device, &args, &kernel);

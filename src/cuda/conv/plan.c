@@ -4,6 +4,8 @@
  * When a step gives the norm or the moments to a pass of their own, it takes them out of its copy of the arguments, and
  * the later steps see what the kernels will. */
 #include "plan.h"
+#include "hopper/gram.h"
+#include "hopper/strided.h"
 #include "stem.h"
 #include "tiling.h"
 
@@ -263,6 +265,14 @@ static fgi_conv_kernel transposed(const fgi_conv_args *args, const fgi_card *car
     return none;
 }
 
+/* ---- Gram and strided, for few input channels ---- */
+
+static fgi_conv_kernel gram_or_strided(const fgi_conv_args *args, const fgi_card *card, bool backward) {
+    if (!card->hopper || !suits_tensor_core_kernels(args) || !images_are_aligned(args) || !is_aligned(args->weight))
+        return none;
+    return backward && has_whole_packs(args) ? fgi_plan_gram(args, card) : fgi_plan_strided(args, backward);
+}
+
 /* ---- The libraries ---- */
 
 static bool is_plain_3(const fgi_axis *axis) {
@@ -419,7 +429,9 @@ static fgi_conv_stash stash_layout(const fgi_conv_args *args, const fgi_card *ca
 
 static void plan_dense_forward(fgi_conv_plan *plan, fgi_conv_args args, const fgi_card *card) {
     const fgi_conv_stash stash = stash_layout(&args, card);
-    plan->z = transposed(&args, card, false);
+    plan->z = gram_or_strided(&args, card, false);
+    if (!plan->z.method)
+        plan->z = transposed(&args, card, false);
     if (plan->z.method)
         return;
 
@@ -464,7 +476,9 @@ static bool plan_backward_by(method_chooser *method, fgi_conv_plan *plan, fgi_co
 static void plan_dense_backward(fgi_conv_plan *plan, fgi_conv_args args, const fgi_card *card) {
     if (args.stash)
         plan->stash = stash_layout(&args, card);
-    if (plan_backward_by(transposed, plan, args, card) || plan_backward_by(fused, plan, args, card))
+    const fgi_conv_kernel narrow = gram_or_strided(&args, card, true);
+    assign(plan, &args, true, narrow);
+    if (narrow.method || plan_backward_by(transposed, plan, args, card) || plan_backward_by(fused, plan, args, card))
         return;
 
     /* Each wide kernel leaves what the other result needs: d_weight's the total gradient, and dx's norm(x). */
@@ -514,6 +528,7 @@ static bool can_add(const fgi_conv_plan *plan, const fgi_conv_args *args) {
     switch (plan->dx.method) {
     case FGI_CONV_FUSED: return args->window.channels % 8 == 0 && is_aligned(args->dx);
     case FGI_CONV_IM2COL: return fgi_is_pointwise(&args->window);
+    case FGI_CONV_GRAM:
     case FGI_CONV_WIDE:
     case FGI_CONV_CUDNN: return true;
     default: return false;

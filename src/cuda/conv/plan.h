@@ -22,6 +22,8 @@ typedef enum {
     /* These can apply the norm and take the moments as they go. */
     FGI_CONV_SLIDING,
     FGI_CONV_FUSED,
+    FGI_CONV_GRAM,
+    FGI_CONV_STRIDED,
     FGI_CONV_WIDE,
     FGI_CONV_WIDE_WEIGHT,
     FGI_CONV_TRANSPOSED,

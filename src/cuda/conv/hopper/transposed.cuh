@@ -26,13 +26,32 @@ constexpr int side = FGI_TRANSPOSED_ROWS;
 using Box = Tile<side, side>;
 using Sums = Accumulator<side>;
 
+/* The blocks that the GPU holds at once, with as many stages as cost none of them */
+struct Wave {
+    int blocks, stages;
+    size_t shared_bytes;
+};
+
+/* The plan's shared memory includes the fewest stages. */
+template <class Kernel>
+Wave wave_of(fgi_device *device, Kernel kernel, int threads, const fgi_conv_kernel &planned, int fewest, int most) {
+    Wave wave = {greater(resident_blocks(device, kernel, threads, planned.shared_bytes), 1), fewest,
+                 planned.shared_bytes};
+    for (; wave.stages < most; wave.stages++, wave.shared_bytes += planned.stage_bytes) {
+        const size_t more = wave.shared_bytes + planned.stage_bytes;
+        if (more > fgi_cuda_of(device)->max_shared_bytes ||
+            resident_blocks(device, kernel, threads, more) < wave.blocks)
+            break;
+    }
+    return wave;
+}
+
 struct Schedule {
     int images, pixels, tiles, turns;
     Divisor<int> tiles_of_image;
     int groups, panels; /* the boxes of a tile of the large array, and of the small one */
     int stages, stages_at, stage_bytes, table_at;
 
-    /* One wave of blocks, with as many stages as cost no resident block */
     template <class Kernel>
     Grid make(fgi_device *device, Kernel kernel, const fgi_conv_args &args, const fgi_conv_kernel &planned,
               int64_t many_channels) {
@@ -42,17 +61,14 @@ struct Schedule {
         tiles_of_image = Divisor<int>(ceil_div(pixels, side));
         tiles = images * tiles_of_image.value;
         groups = planned.slice / side, panels = planned.width / side, stage_bytes = planned.stage_bytes;
-        size_t bytes = planned.shared_bytes;
         const int slices = (int)ceil_div(many_channels, planned.slice), threads = 128 * groups;
-        const int resident = resident_blocks(device, kernel, threads, bytes);
-        turns = ceil_div(tiles, greater(resident / slices, 1));
-        for (stages = FGI_TRANSPOSED_MIN_STAGES; stages < FGI_TRANSPOSED_MAX_STAGES; stages++, bytes += stage_bytes)
-            if (bytes + stage_bytes > fgi_cuda_of(device)->max_shared_bytes ||
-                resident_blocks(device, kernel, threads, bytes + stage_bytes) < resident)
-                break;
-        table_at = int(bytes / Box::bytes * Box::bytes);
+        const Wave wave =
+            wave_of(device, kernel, threads, planned, FGI_TRANSPOSED_MIN_STAGES, FGI_TRANSPOSED_MAX_STAGES);
+        turns = ceil_div(tiles, greater(wave.blocks / slices, 1));
+        stages = wave.stages;
+        table_at = int(wave.shared_bytes / Box::bytes * Box::bytes);
         stages_at = table_at - stages * stage_bytes;
-        return {dim3(slices, ceil_div(tiles, turns)), dim3(threads), bytes};
+        return {dim3(slices, ceil_div(tiles, turns)), dim3(threads), wave.shared_bytes};
     }
 };
 
@@ -160,13 +176,6 @@ struct SmallShare {
             change(boxes + Box::offset(i, column), i, lines);
     }
 };
-
-/* The inverse of load_matrices<MN_MAJOR> */
-FGI_DEVICE void store_transposed(uint32_t address, uint4 fragment) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                 "r"(fragment.x), "r"(fragment.y), "r"(fragment.z), "r"(fragment.w)
-                 : "memory");
-}
 
 } // namespace fgi::transposed
 #endif
