@@ -75,6 +75,7 @@ nvcc_files = ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
 
 config.set10('FGI_WITH_CUDNN', cc.has_header('cudnn_graph.h', args: cuda_probe_args, required: get_option('cudnn')))
 sources += files(
+  'conv/hopper/halo_plan.c',
   'conv/library/cudnn.c',
   'conv/plan.c',
   'libraries/blas.c',
@@ -94,6 +95,7 @@ kernels = [
   'conv/fused/backward',
   'conv/fused/forward',
   'conv/hopper/gram',
+  'conv/hopper/halo',
   'conv/hopper/strided',
   'conv/hopper/transposed_backward',
   'conv/hopper/transposed_forward',
@@ -109,8 +111,8 @@ subdir('ops')
 # These apply the table of activations. An exact f32 division would be a call there, for every value; this one is within
 # 2 ulp, and by a constant it is a product.
 with_activations = ['conv/depthwise/backward', 'conv/depthwise/forward', 'conv/fused/backward', 'conv/fused/forward',
-                    'conv/hopper/transposed_backward', 'conv/hopper/wide', 'conv/hopper/wide_weight', 'ops/max_pool',
-                    'ops/norm']
+                    'conv/hopper/halo', 'conv/hopper/transposed_backward', 'conv/hopper/wide',
+                    'conv/hopper/wide_weight', 'ops/max_pool', 'ops/norm']
 private_args = ['-I' + meson.project_source_root() / 'src', '-I' + meson.project_build_root()]
 foreach path : kernels
   name = path.underscorify()

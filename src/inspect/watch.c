@@ -86,16 +86,15 @@ static size_t bytes_of(int count, const fg_tensor tensors[]) {
     return bytes;
 }
 
-/* What a call reads and writes. An op whose result is a view of its input moves nothing, unless it is a rule
- * that works in place, with what was saved. */
+/* What a call reads and writes. An op whose result is a view of its input moves nothing. */
 static size_t traffic(const fg_node *node, bool backward, const fg_tensor from[], const fg_tensor to[]) {
     const fgi_tensor *first_in = fgi_peek(from[0]), *first_out = fgi_peek(to[0]);
-    size_t saved = 0;
-    for (int slot = 0; backward && slot < node->saved_count; slot++)
-        saved += fgi_bytes(node->saved[slot].tensor);
-    if (node->op.outputs == 1 && first_in && first_out && first_in->storage == first_out->storage && saved == 0)
+    if (node->op.outputs == 1 && first_in && first_out && first_in->storage == first_out->storage)
         return 0;
-    return saved + bytes_of(node->input_count, backward ? to : from) + bytes_of(node->op.outputs, backward ? from : to);
+    size_t bytes = bytes_of(node->input_count, backward ? to : from) + bytes_of(node->op.outputs, backward ? from : to);
+    for (int slot = 0; backward && slot < node->saved_count; slot++)
+        bytes += fgi_bytes(node->saved[slot].tensor);
+    return bytes;
 }
 
 bool fgi_watch_shows_gradients(const fg_context *fg) {

@@ -122,6 +122,28 @@ Test(cuda, conv_transposed) {
         expect_agreement("bf16,f16", NULL, cases[i]);
 }
 
+/* Strips and whole lines in each number of columns, tiles that hang over every edge, both sizes of chunk, weights that
+ * stay and that stream, and blocks that take several turns */
+Test(cuda, conv_by_halos) {
+    static const char *const cases[] = {
+        "conv2d_fused x=37,24,31,39 out=32 kernel=3 padding=1 norm relu measure running",
+        "conv2d_fused x=19,56,55,54 out=40 kernel=3 padding=1 norm gelu measure bias",
+        "conv2d_fused x=33,72,27,28 out=72 kernel=3 padding=1 norm relu6 measure",
+        "conv2d_fused x=127,72,14,14 out=136 kernel=3 padding=1 norm silu measure",
+        "conv2d_fused x=171,136,7,7 out=136 kernel=3 padding=1 measure bias",
+        "conv2d_fused x=701,40,3,3 out=72 kernel=3 padding=2 norm measure",
+        "conv2d_fused x=23,16,19,30 out=24 kernel=5,7 padding=1,4 norm hard_swish",
+        "conv2d_fused x=3,8,300,2 out=8 kernel=2,1 norm leaky_relu measure",
+        "chain x=61,40,31,32 out=24 kernel=3 padding=1 norm ncrelu measure",
+        "chain x=255,72,8,8 out=72 kernel=3 padding=1 norm ncrelu measure",
+        "chain x=33,8,6,5 out=8 kernel=2 padding=1 norm ncrelu",
+        "chain x=45,32,29,17 out=72 kernel=3 norm relu measure twice",
+        "chain x=45,72,16,16 out=32 kernel=3 padding=1 twice",
+    };
+    for (size_t i = 0; i < COUNT(cases); i++)
+        expect_agreement("bf16,f16", NULL, cases[i]);
+}
+
 /* Workers that straddle warps, in blocks of one, two and many of them */
 Test(cuda, conv_sliding_over_whole_pixels) {
     static const char *const cases[] = {

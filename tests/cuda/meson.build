@@ -8,6 +8,7 @@ endif
 
 # The one test that sees inside the library. The plan needs no CUDA, so it runs in every build.
 plan_test = static_library('plan_test', 'plan.c', '../../src/cuda/conv/plan.c',
+                           '../../src/cuda/conv/hopper/halo_plan.c',
                            include_directories: [test_includes, private_includes],
                            dependencies: [fusegrad_dep.partial_dependency(includes: true), criterion],
                            override_options: ['optimization=1'], build_by_default: false)

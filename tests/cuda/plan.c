@@ -87,7 +87,7 @@ static bool is_plain(fgi_conv_method method) {
 
 static bool needs_hopper(fgi_conv_method method) {
     return method == FGI_CONV_WIDE || method == FGI_CONV_WIDE_WEIGHT || method == FGI_CONV_TRANSPOSED ||
-           method == FGI_CONV_GRAM || method == FGI_CONV_STRIDED;
+           method == FGI_CONV_GRAM || method == FGI_CONV_STRIDED || method == FGI_CONV_HALO;
 }
 
 static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card, const fgi_conv_plan *plan,
@@ -101,8 +101,8 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
     REQUIRE(kernel->shared_bytes <= card->max_shared_bytes);
     REQUIRE(is_plain(method) == (kernel->shared_bytes == 0));
     REQUIRE(fgi_is_depthwise(args) == (method == FGI_CONV_SLIDING || method == FGI_CONV_ANY_WINDOW));
-    if (is_plain(method)) { /* a wide kernel beside it may have seen to these */
-        REQUIRE(!fuses_norm || plan->dx.method == FGI_CONV_WIDE);
+    if (is_plain(method)) { /* a wide or halo kernel beside it may have seen to these */
+        REQUIRE(!fuses_norm || plan->dx.method == FGI_CONV_WIDE || plan->dx.method == FGI_CONV_HALO);
         REQUIRE(!args->moments.mean || plan->moments_pass || plan->d_weight.method == FGI_CONV_WIDE_WEIGHT);
     }
     REQUIRE(!fuses_gate || method == FGI_CONV_FUSED || method == (backward ? FGI_CONV_TRANSPOSED : FGI_CONV_WIDE));
@@ -126,9 +126,10 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
     if (method == FGI_CONV_FUSED) {
         const int64_t depth = plan->in_channels * args->window.h.kernel * args->window.w.kernel;
         REQUIRE(card->arch >= 80 && fg_dtype_size(args->dtype) == 2 && plan->groups == 1);
-        REQUIRE(fgi_fused_is_compiled(backward, card->hopper, smooth, kernel->width, kernel->slice));
+        const bool sees_norm = fuses_norm && plan->dx.method != FGI_CONV_HALO;
+        REQUIRE(fgi_fused_is_compiled(backward, card->hopper, smooth && sees_norm, kernel->width, kernel->slice));
         REQUIRE(kernel->width >= (backward ? plan->out_channels : depth));
-        REQUIRE(fgi_is_pointwise(&args->window) || (!fuses_norm && kernel != &plan->dx));
+        REQUIRE(fgi_is_pointwise(&args->window) || (!sees_norm && kernel != &plan->dx));
         REQUIRE(!smooth || (aligned && plan->in_channels % 8 == 0 && plan->out_channels % 8 == 0));
     }
     if (method == FGI_CONV_STEM) {
@@ -146,10 +147,16 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
         REQUIRE(kernel->width >= (method == FGI_CONV_GRAM ? plan->in_channels : plan->out_channels));
         REQUIRE(method != FGI_CONV_GRAM || (args->dtype == FG_BF16 && args->moments.d_mean && !args->has_bias));
     }
+    if (method == FGI_CONV_HALO) {
+        const fgi_axis h = args->window.h, w = args->window.w;
+        REQUIRE(h.stride * w.stride * h.dilation * w.dilation == 1 && h.padding < h.kernel && w.padding < w.kernel);
+        REQUIRE(plan->groups == 1 && kernel != &plan->d_weight && (!backward || kernel->adds == args->norm.adds));
+    }
     if (needs_hopper(method)) {
         REQUIRE(card->hopper && fg_dtype_size(args->dtype) == 2);
-        REQUIRE(fgi_is_pointwise(&args->window) == (method != FGI_CONV_STRIDED));
-        REQUIRE((uintptr_t)args->x % 16 == 0 && args->window.channels % 8 == 0 && args->out_channels % 8 == 0);
+        REQUIRE(fgi_is_pointwise(&args->window) == (method != FGI_CONV_STRIDED && method != FGI_CONV_HALO));
+        REQUIRE(((uintptr_t)args->x % 16 == 0 || (method == FGI_CONV_HALO && plan->norm_pass)) &&
+                args->window.channels % 8 == 0 && args->out_channels % 8 == 0);
         REQUIRE(method != FGI_CONV_WIDE || !backward || kernel->adds == args->norm.adds);
         /* The worst tile starts at an image's last row. */
         REQUIRE(!fuses_gate || backward || 1 + fgi_pieces(FGI_WIDE_ROWS - 1, args->gate.pixels) <= FGI_WIDE_MAX_IMAGES);
@@ -157,8 +164,8 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
     REQUIRE(method != FGI_CONV_CUDNN || (card->has_cudnn && aligned));
     REQUIRE(method != FGI_CONV_WINOGRAD || (args->dtype == FG_F32 && !card->allows_tf32));
     if (kernel != &plan->d_weight) {
-        REQUIRE(plan->rounds_weight ==
-                (fg_dtype_size(args->dtype) == 2 && (is_library(method) || method == FGI_CONV_WIDE)));
+        REQUIRE(plan->rounds_weight == (fg_dtype_size(args->dtype) == 2 &&
+                                        (is_library(method) || method == FGI_CONV_WIDE || method == FGI_CONV_HALO)));
         REQUIRE(plan->bias_pass == (args->bias && is_library(method)));
     }
     return NULL;
@@ -286,9 +293,9 @@ Test(plan, fits_every_card_on_the_layers_of_networks) {
 /* ---- Some choices ---- */
 
 static void describe(const fgi_conv_plan *plan, bool adds, char *text, size_t size) {
-    static const char *const names[] = {"",          "sliding ",     "fused ",      "gram ", "strided ",
-                                        "wide ",     "wide-weight ", "transposed ", "stem ", "any-window ",
-                                        "winograd ", "cudnn ",       "im2col "};
+    static const char *const names[] = {
+        "",      "sliding ", "fused ",      "gram ",     "strided ", "wide ",  "wide-weight ", "transposed ",
+        "halo ", "stem ",    "any-window ", "winograd ", "cudnn ",   "im2col "};
     snprintf(text, size, "%s%s%s%s%s%s%s", names[plan->z.method], names[plan->dx.method], names[plan->d_weight.method],
              plan->norm_pass ? "+norm " : "", plan->bias_pass ? "+bias " : "", plan->moments_pass ? "+moments " : "",
              adds && !plan->dx.adds ? "+add " : "");
@@ -333,6 +340,10 @@ Test(plan, makes_the_expected_choices) {
          0},
         {A100, FG_BF16, "x=128,128,28,28 out=128 kernel=3 padding=1 norm relu measure", "cudnn +norm +moments",
          "cudnn cudnn +norm +moments", 0},
+        {H100, FG_BF16, "x=128,128,28,28 out=128 kernel=3 padding=1 norm relu measure", "halo", "halo cudnn +moments",
+         ADDS},
+        {H100, FG_BF16, "x=2000,256,7,7 out=256 kernel=3 padding=1 norm gelu measure", "halo +norm",
+         "halo cudnn +moments", 0},
         {A100, FG_BF16, "x=128,32,32,32 out=32 kernel=3 padding=1", "cudnn", "cudnn fused", 0},
         {RTX_3090, FG_F32, "x=128,128,28,28 out=128 kernel=3 padding=1", "winograd", "winograd winograd", 0},
         {H100, FG_BF16, "x=256,72,28,28 out=40 kernel=1 norm relu measure", "fused", "transposed transposed", GATE},

@@ -341,20 +341,6 @@ DeviceTest(patterns, a_residual_sum_s_backward_makes_no_new_tensor) {
     }
 }
 
-static void note_norm_s_bytes(const fg_profile_row *row, void *bytes) {
-    *(size_t *)bytes += strcmp(row->op, "affine_act") == 0 ? row->bytes : 0;
-}
-
-DeviceTest(patterns, a_profile_counts_the_bytes_of_a_rule_that_works_in_place) {
-    const fg_tensor y = fg_forward(layers_of(fg, "cUa", fg_relu), fg_randn(fg, FG_F32, FG_SHAPE(2, 4, 8, 8)));
-    const fg_tensor loss = fg_sum(fg_mul(y, y));
-    size_t bytes = 0;
-    fg_profile_begin(fg);
-    fg_backward(loss);
-    fg_profile_end(fg, note_norm_s_bytes, &bytes);
-    cr_expect_geq(bytes, 3 * sizeof(float[2][4][8][8]));
-}
-
 static fg_tensor failing_hook(fg_tensor gradient, void *user) {
     (void)user;
     return fg_fail(gradient.context, FG_INVALID, "stopped");

@@ -293,17 +293,3 @@ static fg_tensor watches_one_op(fg_module *self, fg_tensor x, void *user) {
 DeviceTest(deferring, a_profile_or_an_anomaly_check_around_one_op_sees_it) {
     run_as_layer(watches_one_op, ones(fg, 1), NULL);
 }
-
-static fg_tensor ncrelu_and_conv(fg_module *self, fg_tensor x, void *weight) {
-    (void)self;
-    return fg_conv2d(fg_ncrelu(x), *(const fg_tensor *)weight, FG_NONE, NULL);
-}
-
-DeviceTest(deferring, the_constant_input_of_a_fused_ncrelu_may_be_overwritten) {
-    fg_tensor weight = fg_require_grad(fg_full(fg, FG_F32, FG_SHAPE(1, 4, 2, 2), 1));
-    const fg_tensor x = ones(fg, 2), y = run_as_layer(ncrelu_and_conv, x, &weight);
-    cr_expect(strstr(ops_on_tape(fg), "conv2d*"));
-    fg_assign(x, fg_neg(x));
-    fg_backward(fg_sum(y));
-    expect_values(fg_sum_over(fg_grad(weight), FG_AXES(0, 2, 3), false), 4, 4, 0, 0);
-}

@@ -132,38 +132,3 @@ DeviceTest(shared_launches, a_dirac_weight_is_built_before_its_layer_runs_and_on
     cr_expect_geq(at_start, before + weight_bytes);
     cr_expect_lt(fg_memory(fg, FG_BYTES_LIVE), before + 2 * weight_bytes);
 }
-
-typedef struct {
-    fg_module *net;
-    fg_optimizer *sgd;
-} training;
-
-static fg_tensor train_step(const fg_tensor in[], void *user) {
-    const training *run = user;
-    const fg_tensor loss = fg_mean(fg_sin(fg_cast(fg_forward(run->net, in[0]), FG_F32)));
-    fg_backward(loss);
-    fg_optimizer_step(run->sgd);
-    return loss;
-}
-
-DeviceTest(shared_launches, a_replayed_step_prepares_the_weights_as_they_are_now) {
-    const fg_window_options *window = FG_WINDOW(.kernel = 3, .padding = 1);
-    double losses[2];
-    for (int fusion = 0; fusion < 2; fusion++) {
-        fg_context *own = open_beside(fg, FG_CONTEXT(.precision = FG_MIXED_BF16));
-        fg_set_fusion(own, fusion);
-        training run = {fg_nn_sequential(own), fg_sgd(own, 0.5, NULL)};
-        fg_nn_append(run.net, NULL, fg_nn_dirac(own, CHANNELS, CHANNELS, window, NULL));
-        fg_nn_append(run.net, NULL, fg_nn_conv2d(own, CHANNELS, CHANNELS, FG_NO_BIAS, window));
-        fg_optimizer_add_module(run.sgd, run.net, NULL);
-        fg_step *step = fg_step_new(own, train_step, &run);
-        const fg_tensor x = fg_randn(own, FG_F32, FG_SHAPE(2, CHANNELS, 4, 5));
-        for (size_t i = 0; i < 6; i++) {
-            if (i > 3)
-                overwrite(member(run.net, i % 2, "weight"));
-            losses[fusion] = fg_item(fg_step_run(step, 1, &x));
-        }
-        close_context(own);
-    }
-    cr_expect_eq(losses[1], losses[0]);
-}

@@ -59,6 +59,7 @@ void run_kernels(fgi_device *device, const fgi_conv_plan &plan, fgi_conv_args ar
     case FGI_CONV_TRANSPOSED:
         return (forward ? fgi_transposed_forward : fgi_transposed_backward)(device, &args, &kernel);
     case FGI_CONV_WIDE: return fgi_wide_forward(device, &args); /* backward has run its wide kernels already */
+    case FGI_CONV_HALO: return fgi_halo_forward(device, &args); /* likewise */
     case FGI_CONV_ANY_WINDOW: return fgi_any_window_conv(device, &args);
     case FGI_CONV_WINOGRAD: return fgi_winograd_conv(device, &args);
     case FGI_CONV_IM2COL: return fgi_im2col_conv(device, &args);
@@ -185,7 +186,13 @@ void backward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args
 
     /* 2. norm(x) for d_weight: from the stash, from the wide kernel of dx, or from a pass. A library reads x before it
      * writes dx, so there the pass borrows the memory of dx. */
-    if (plan.dx.method == FGI_CONV_WIDE) {
+    if (plan.dx.method == FGI_CONV_HALO) {
+        fgi_halo_input_gradient(device, &inner);
+        if (args.norm.mean && inner.d_weight)
+            inner.x = stash.x ? stash.x : apply_norm(device, args, nullptr);
+        inner.dx = nullptr;
+        inner.norm = {};
+    } else if (plan.dx.method == FGI_CONV_WIDE) {
         void *const normed = inner.d_weight && !stash.x ? scratch_like_x(device, args) : nullptr;
         fgi_wide_input_gradient(device, &inner, normed);
         inner.x = stash.x ? stash.x : normed;

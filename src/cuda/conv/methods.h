@@ -34,6 +34,11 @@ void fgi_wide_input_gradient(fgi_device *device, const fgi_conv_args *args, void
 /* d_weight. For the sake of dx, it writes z's total gradient to `total` if that is set. */
 void fgi_wide_weight_gradient(fgi_device *device, const fgi_conv_args *args, void *total);
 
+/* Hopper's, for a larger window with no stride. The second gives dx and the norm's gradients, from z's total
+ * gradient. */
+void fgi_halo_forward(fgi_device *device, const fgi_conv_args *args);
+void fgi_halo_input_gradient(fgi_device *device, const fgi_conv_args *args);
+
 /* The libraries know no norm, bias or moments. They compute those of z, d_weight and dx that are set, in that order, so
  * dx may be the memory of x. They are given norm.adds only if the plan says that they add. */
 void fgi_winograd_conv(fgi_device *device, const fgi_conv_args *args);

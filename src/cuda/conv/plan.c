@@ -5,6 +5,7 @@
  * the later steps see what the kernels will. */
 #include "plan.h"
 #include "hopper/gram.h"
+#include "hopper/halo.h"
 #include "hopper/strided.h"
 #include "stem.h"
 #include "tiling.h"
@@ -236,6 +237,13 @@ static fgi_conv_kernel wide_weight(const fgi_conv_args *args, const fgi_card *ca
                  : none;
 }
 
+/* ---- Halo ---- */
+
+static fgi_conv_kernel halo(const fgi_conv_args *args, const fgi_card *card, bool backward) {
+    const bool may = card->hopper && suits_tensor_core_kernels(args) && images_are_aligned(args);
+    return may && (!backward || args->dx) ? fgi_plan_halo(args, card, backward) : none;
+}
+
 /* ---- Transposed ---- */
 
 /* For a layer that widens the channels in forward, or narrows them in backward, and has the tiles to fill the card. It
@@ -409,7 +417,8 @@ static void plan_library(fgi_conv_plan *plan, fgi_conv_args args, const fgi_card
 }
 
 /* What a stash holds, if there is one. Backward does not see forward's bias, moments or addresses, so this must not
- * depend on them. A forward that may be wide never writes norm(x), and a backward that may be fused never reads it. */
+ * depend on them. A forward that may be wide or halo never writes norm(x), and a backward that may be fused never
+ * reads it. */
 static fgi_conv_stash stash_layout(const fgi_conv_args *args, const fgi_card *card) {
     const fgi_conv_args bare = {.dtype = args->dtype,
                                 .window = args->window,
@@ -423,7 +432,8 @@ static fgi_conv_stash stash_layout(const fgi_conv_args *args, const fgi_card *ca
     const int64_t weight = keeps_weight ? args->out_channels * fgi_conv_depth(args) * 2 : 0;
     const int64_t input = fgi_pixels_in(&args->window) * args->window.channels * element_bytes(args);
     const bool keeps_input = args->norm.mean && (input < STASH_LIMIT || fgi_conv_splits(args)) &&
-                             !wide(&bare, card, false).method && !fused(&back, card, true).method;
+                             !wide(&bare, card, false).method && !halo(&bare, card, false).method &&
+                             !fused(&back, card, true).method;
     return (fgi_conv_stash){(size_t)round_up(weight, 256), keeps_input ? (size_t)round_up(input, 256) : 0};
 }
 
@@ -438,17 +448,21 @@ static void plan_dense_forward(fgi_conv_plan *plan, fgi_conv_args args, const fg
     /* The fused kernel reads x once for each slice, so with several the wide one is better, unless x is narrow. */
     const fgi_conv_kernel by_wide = wide(&args, card, false);
     plan->z = fused(&args, card, false);
-    if (by_wide.method && plan->z.slice < args.out_channels && (!plan->z.method || args.window.channels > 64)) {
+    if (by_wide.method && plan->z.slice < args.out_channels && (!plan->z.method || args.window.channels > 64))
         plan->z = by_wide;
+    if (!plan->z.method)
+        plan->z = halo(&args, card, false);
+    if (!plan->z.method) {
+        plan->norm_pass = args.norm.mean != NULL;
+        args = without_norm(args);
+        plan->z = fused(&args, card, false);
+    }
+    if (!plan->z.method)
+        plan->z = halo(&args, card, false);
+    if (plan->z.method == FGI_CONV_WIDE || plan->z.method == FGI_CONV_HALO) {
         plan->rounds_weight = true;
         plan->stash = stash;
     }
-    if (plan->z.method)
-        return;
-
-    plan->norm_pass = args.norm.mean != NULL;
-    args = without_norm(args);
-    plan->z = fused(&args, card, false);
     if (plan->z.method)
         return;
 
@@ -484,13 +498,13 @@ static void plan_dense_backward(fgi_conv_plan *plan, fgi_conv_args args, const f
     /* Each wide kernel leaves what the other result needs: d_weight's the total gradient, and dx's norm(x). */
     fgi_conv_args rest = without_moments(args);
     plan->d_weight = wide_weight(&args, card);
-    plan->dx = wide(&rest, card, true);
+    plan->dx = (fgi_is_pointwise(&args.window) ? wide : halo)(&rest, card, true);
     plan->norm_pass = args.norm.mean && !plan->dx.method && (args.dx || !plan->d_weight.method);
     if (!plan->dx.method && !plan->d_weight.method && plan_backward_by(fused, plan, without_norm(args), card))
         return;
 
     plan->moments_pass = args.moments.d_mean && !plan->d_weight.method;
-    plan->rounds_weight = plan->dx.method == FGI_CONV_WIDE;
+    plan->rounds_weight = plan->dx.method != FGI_CONV_NONE;
     if (plan->dx.method)
         rest.dx = NULL;
     if (plan->d_weight.method)
@@ -530,6 +544,7 @@ static bool can_add(const fgi_conv_plan *plan, const fgi_conv_args *args) {
     case FGI_CONV_IM2COL: return fgi_is_pointwise(&args->window);
     case FGI_CONV_GRAM:
     case FGI_CONV_WIDE:
+    case FGI_CONV_HALO:
     case FGI_CONV_CUDNN: return true;
     default: return false;
     }

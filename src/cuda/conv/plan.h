@@ -27,6 +27,7 @@ typedef enum {
     FGI_CONV_WIDE,
     FGI_CONV_WIDE_WEIGHT,
     FGI_CONV_TRANSPOSED,
+    FGI_CONV_HALO,
     FGI_CONV_STEM, /* only the moments */
     /* These cannot. The last three, the libraries, have no bias either. */
     FGI_CONV_ANY_WINDOW,

@@ -114,7 +114,7 @@ FGI_DEVICE void one_filter(const Layer &layer, int64_t o) {
 }
 
 template <bool backward>
-__global__ void __launch_bounds__(threads, backward ? 4 : 6) dirac_kernel(const __grid_constant__ Table table) {
+__global__ void __launch_bounds__(threads, backward ? 4 : 8) dirac_kernel(const __grid_constant__ Table table) {
     int low = 0;
     for (int high = table.count; high - low > 1;) {
         const int middle = (low + high) / 2;
