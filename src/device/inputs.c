@@ -50,12 +50,17 @@ void fgi_input_end(fgi_step_input *input) {
     fgi_tensor *copy = input->copy;
     if (!copy || !copy->storage->borrows)
         return;
-    if (copy->storage->references > 1) {
-        fgi_unshare(copy->context, copy->storage);
+    if (copy->storage->references == 1) {
+        fgi_release(copy);
+        input->copy = NULL;
         return;
     }
-    fgi_release(copy);
-    input->copy = NULL;
+    fg_context *fg = copy->context;
+    const fg_status status = fg->status; /* what a failed function has kept outlives the step too */
+    fg_clear_error(fg);
+    fgi_unshare(fg, copy->storage);
+    if (fg->status == FG_OK)
+        fg->status = status;
 }
 
 void fgi_input_free(fgi_step_input *input) {

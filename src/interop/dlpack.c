@@ -169,8 +169,10 @@ static exported *export_tensor(fg_tensor handle, bool legacy) {
     const fgi_tensor *x = fgi_argument(fg, "to_dlpack", "x", handle);
     if (x && legacy && x->storage->read_only)
         fg_fail(fg, FG_INVALID, "to_dlpack: x is read-only, which the legacy struct cannot say; fg_cast makes a copy");
-    if (x)
-        fgi_before_write(x); /* the borrower may write */
+    if (x) { /* the borrower may write */
+        fgi_before_write(x);
+        fgi_unshare(fg, x->storage);
+    }
     exported *out = x && fgi_host_may_transfer(fg, "to_dlpack") ? fgi_calloc(fg, 1, sizeof *out) : NULL;
     if (!out || !fgi_lend(fg, x->storage, &out->loan)) {
         free(out);

@@ -146,14 +146,31 @@ static size_t bytes_copied(const variant *v, const fgi_step_input inputs[]) {
     return bytes;
 }
 
-static void fill_inputs(fg_context *fg, const variant *v, fgi_tensor *const given[]) {
+static bool is_in_buffer(const variant *v, const fgi_tensor *x) {
+    for (const fgi_step_input *input = v->inputs; x && input < v->inputs + v->count; input++)
+        if ((input->copy && input->copy->storage == x->storage) ||
+            (input->converted && input->converted->storage == x->storage))
+            return true;
+    return false;
+}
+
+static size_t fill(fgi_tensor *buffer, const fgi_tensor *x) {
+    fgi_copy(buffer, x);
+    return buffer ? fgi_bytes(buffer) + fgi_bytes(x) : 0;
+}
+
+/* The program may hand in a buffer that the function kept. Its values are then set aside before any is filled. */
+static void fill_inputs(fg_context *fg, const variant *v, fgi_tensor *given[]) {
     size_t bytes = 0;
     fgi_profile_enter(fg);
-    for (size_t i = 0; i < 2 * v->count; i++) {
-        fgi_tensor *buffer = i % 2 ? v->inputs[i / 2].converted : v->inputs[i / 2].copy;
-        fgi_copy(buffer, given[i / 2]);
-        bytes += buffer ? fgi_bytes(buffer) + fgi_bytes(given[i / 2]) : 0;
-    }
+    for (size_t i = 0; i < v->count; i++)
+        if (is_in_buffer(v, given[i])) {
+            fgi_tensor *buffer = given[i];
+            given[i] = fgi_clone(buffer, buffer->dtype, v->forms[i].order);
+            fgi_release(buffer);
+        }
+    for (size_t i = 0; i < v->count; i++)
+        bytes += fill(v->inputs[i].copy, given[i]) + fill(v->inputs[i].converted, given[i]);
     fgi_profile_leave(fg, "step inputs", false, bytes);
 }
 
@@ -210,7 +227,7 @@ static fgi_tensor *call_among_ranks(fg_step *step, variant *v, fgi_step_input in
 
 /* The first run of a variant is not captured: it loads libraries, makes plans and fills the pool.
  * *gradients are those that the run has made, and stay the step's. */
-static fgi_tensor *run(fg_step *step, variant *v, fgi_tensor *const given[], fgi_gradient_list *gradients) {
+static fgi_tensor *run(fg_step *step, variant *v, fgi_tensor *given[], fgi_gradient_list *gradients) {
     fg_context *fg = step->context;
     const bool profiled = !v->collective && fg->watch && fg->watch->profile && !fg->watch->trace &&
                           !fg->watch->anomaly && !fg->watch->page;
@@ -240,7 +257,7 @@ static fgi_tensor *run(fg_step *step, variant *v, fgi_tensor *const given[], fgi
         v->graph_number = v->capture ? v->graph_number : 0;
     }
     fgi_poll_ranks(fg);
-    if (v->capture) {
+    if (v->capture && fg->status == FG_OK) {
         fill_inputs(fg, v, given);
         fgi_capture_replay(fg, v->capture);
     }
@@ -266,6 +283,8 @@ fg_tensor fg_step_run(fg_step *step, size_t count, const fg_tensor in[]) {
         if (fgi_given(in[i]))
             fgi_argument(fg, "fg_step_run", "an input", in[i]);
     fgi_finish_calls(fg, 0); /* inside a module: its deferred work is no part of this step */
+    if (fg->status == FG_OK)
+        fgi_launch_postponed(fg); /* nor, inside a hook, is that of the backward pass */
     variant *v = fg->status == FG_OK ? variant_for(step, count, in) : NULL;
     /* The function may release the program's handles. */
     fgi_tensor **given = v ? fgi_calloc(fg, count, sizeof(fgi_tensor *)) : NULL;

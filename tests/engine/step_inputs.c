@@ -122,3 +122,59 @@ DeviceTest(training, an_input_that_is_only_cast_is_not_copied) {
         cr_expect_eq(p.bytes_in_use, before + (2 << 16), "run %d", run);
     }
 }
+
+static fg_tensor keeps_a_cast(const fg_tensor in[], void *user) {
+    program *p = user;
+    p->kept = fg_keep(fg_cast(in[0], FG_F32));
+    return fg_scale(in[1], 2);
+}
+
+DeviceTest(training, what_a_step_kept_of_one_input_can_be_its_next_run_s_other_input) {
+    program p = {.kept = fg_full(fg, FG_F32, FG_SHAPE(1), 0)};
+    fg_step *step = fg_step_new(fg, keeps_a_cast, &p);
+    for (int run = 0; run < RUNS; run++) {
+        const fg_tensor in[] = {fg_full(fg, FG_F32, FG_SHAPE(1), run + 1), p.kept};
+        expect_values(fg_step_run(step, 2, in), 2 * run);
+    }
+}
+
+static fg_tensor keeps_its_copy_and_fails(const fg_tensor in[], void *user) {
+    keeps_its_copy(in, user);
+    return fg_fail(in[0].context, FG_INVALID, "stopped");
+}
+
+static fg_tensor reads_what_was_kept(const fg_tensor in[], void *user) {
+    (void)in;
+    return fg_scale(((const program *)user)->kept, 1);
+}
+
+DeviceTest(training, an_input_that_a_failed_run_keeps_has_memory_of_its_own) {
+    program p = {.given = counting(fg, FG_F32, FG_SHAPE(LENGTH), 1)};
+    const size_t before = fg_memory(fg, FG_BYTES_LIVE);
+    fg_step_run(fg_step_new(fg, keeps_its_copy_and_fails, &p), 1, &p.given);
+    expect_error(fg, FG_INVALID, "stopped");
+    cr_expect_geq(fg_memory(fg, FG_BYTES_LIVE), before + LENGTH * sizeof(float));
+    fg_step *reader = fg_step_new(fg, reads_what_was_kept, &p);
+    for (int run = 0; run < RUNS; run++)
+        expect_same(fg_step_run(reader, 0, NULL), p.given);
+}
+
+static fg_tensor tries_to_write(const fg_tensor in[], void *user) {
+    program *p = user;
+    p->kept = fg_keep(in[0]);
+    cr_expect_null(fg_mutable_data(in[0], FG_F32, FG_ROW_MAJOR));
+    return FG_NONE;
+}
+
+Test(training, an_input_is_safe_if_there_is_no_memory_for_its_copy) {
+    fg_context *fg = open_context(FG_CONTEXT(.memory_limit = 6 << 20));
+    program p = {.given = fg_full(fg, FG_F32, FG_SHAPE(1 << 20), 2)};
+    fg_step_run(fg_step_new(fg, tries_to_write, &p), 1, &p.given);
+    expect_error(fg, FG_NO_MEMORY, "out of memory");
+    cr_expect_null(fg_to_dlpack(p.given)); /* through which the kept copy could be changed */
+    expect_error(fg, FG_NO_MEMORY, "out of memory");
+    fg_release(p.kept);
+    fg_assign(fg_slice(p.given, 0, 0, 1, 1), f32(fg, FG_SHAPE(1), 5));
+    expect_values(fg_slice(p.given, 0, 0, 2, 1), 5, 2);
+    close_context(fg);
+}
