@@ -3,19 +3,17 @@
 
 /* ---- Reshape ---- */
 
-/* If axes are only split, or come and go with size 1, any layout has strides for the new shape. */
+/* If only axes of size 1 come and go, the others keep their strides. */
 static bool keep_strides(const fgi_tensor *x, const fg_shape *shape, int64_t strides[]) {
-    int64_t left = 1; /* of the size of the old axis */
-    for (int axis = 0, old = -1; axis < shape->rank; axis++) {
+    for (int axis = 0, old = 0; axis < shape->rank; axis++) {
         strides[axis] = 1;
         if (shape->dims[axis] == 1)
             continue;
-        while (left == 1 && old + 1 < x->shape.rank)
-            left = x->shape.dims[++old];
-        if (left == 0 || shape->dims[axis] == 0 || left % shape->dims[axis] != 0)
+        while (old < x->shape.rank && x->shape.dims[old] == 1)
+            old++;
+        if (old == x->shape.rank || x->shape.dims[old] != shape->dims[axis])
             return false;
-        left /= shape->dims[axis];
-        strides[axis] = x->strides[old] * left;
+        strides[axis] = x->strides[old++];
     }
     return true;
 }

@@ -61,6 +61,8 @@ const RULES = new Map(Object.entries({
   adaptive_avg_pool2d: unary("the mean of each window", "g / n, spread over the window"),
   interpolate: unary("a weighted sum of the nearest pixels", "g, spread back with the same weights"),
   conv_transpose2d: ["x W b", "y = col2im(Wᵀ x) + b", "dx = W im2col(g);  dW = x im2col(g)ᵀ;  db = Σ g"],
+  depth_to_space: unary("x, with each pixel's channels spread over a window", "g, gathered back into channels"),
+  space_to_depth: unary("x, with each window gathered into channels" + earlier, "g, spread back over the window"),
   involution2d: ["x K b", "y = Σ K · im2col(x) + b", "dx = col2im(K · g);  dK = Σ g · im2col(x);  db = Σ g"],
   dirac_weight: ["W α β", "y = α · identity + β · W / |W|", "dα = Σ g · identity;  dβ = Σ g · W / |W|;  " +
                  "dW = β / |W| · (g without its part along W)"],

@@ -96,22 +96,64 @@ static fg_tensor lengthen(fg_tensor x, int which, fgi_axis *axis, int output_pad
     return more ? fg_pad(x, which, 0, more, 0) : x;
 }
 
+/* ---- If the windows tile y, each pixel of x makes a window of its own. That is a 1x1 convolution to kh * kw * O
+ * channels, which fuses with the norm before it and adds the bias, and then one copy puts the pixels in place. ---- */
+
 static bool tiles_exactly(const fgi_axis *axis) {
     return axis->kernel == axis->stride && axis->dilation == 1 && axis->padding == 0 &&
            axis->in == axis->out * axis->stride;
 }
 
-/* If the windows tile y, each pixel of x makes a window of its own. That is a 1x1 convolution to kh * kw * O channels,
- * which fuses with the norm before it and adds the bias, and then one copy puts the pixels in their places. */
+/* Between the two forms of y: deep, [N, kh * kw * O, H, W], and spread out, [N, O, H * kh, W * kw] */
+typedef struct {
+    fgi_window window;
+    bool to_depth;
+} shuffle_attrs;
+
+static fg_tensor shuffle(fg_tensor x, const shuffle_attrs *attrs);
+
+/* Either form as a view [N, H, kh, W, kw, O] */
+static fgi_tensor *as_tiles(fg_tensor y, const fgi_window *window, bool is_deep) {
+    fgi_tensor *view = fgi_peek(fgi_handle(y.context, fgi_view(fgi_peek(y))));
+    if (!view)
+        return NULL;
+    const int64_t kh = window->h.kernel, kw = window->w.kernel, out = window->channels;
+    const int64_t image = view->strides[0], channel = view->strides[1], row = view->strides[2],
+                  pixel = view->strides[3];
+    const int64_t deep[] = {image, row, kw * out * channel, pixel, out * channel, channel};
+    const int64_t spread[] = {image, kh * row, row, kw * pixel, pixel, channel};
+    view->shape = FG_SHAPE(window->batch, window->h.out, kh, window->w.out, kw, out);
+    memcpy(view->strides, is_deep ? deep : spread, sizeof deep);
+    return view;
+}
+
+static void shuffle_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
+    const shuffle_attrs *how = attrs;
+    const fgi_window *window = &how->window;
+    const int64_t depth = window->channels * window->h.kernel * window->w.kernel;
+    const fg_shape shape = how->to_depth ? fgi_window_output(window, depth) : fgi_window_input(window);
+    fgi_out(node->context, &out[0], fg_dtype_of(in[0]), shape, FG_CHANNELS_LAST);
+    fgi_copy(as_tiles(out[0], window, how->to_depth), as_tiles(in[0], window, !how->to_depth));
+}
+
+static void shuffle_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_in[], const void *attrs) {
+    const shuffle_attrs *how = attrs;
+    (void)node;
+    grad_in[0] = shuffle(grad[0], &(shuffle_attrs){how->window, !how->to_depth});
+}
+
+static fg_tensor shuffle(fg_tensor x, const shuffle_attrs *attrs) {
+    const fg_op op = FGI_OP(attrs->to_depth ? "space_to_depth" : "depth_to_space", shuffle_attrs, shuffle_forward,
+                            shuffle_backward, NULL);
+    return fg_apply(&op, 1, &x, attrs);
+}
+
 static fg_tensor by_pointwise(fg_tensor x, fg_tensor weight, fg_tensor bias, const fgi_window *window) {
-    const int64_t n = window->batch, out = window->channels, kh = window->h.kernel, kw = window->w.kernel;
-    const fg_tensor rows = fg_reshape(fg_permute(weight, FG_AXES(2, 3, 1, 0)), FG_SHAPE(kh * kw * out, -1, 1, 1));
+    const int64_t out = window->channels, taps = (int64_t)window->h.kernel * window->w.kernel;
+    const fg_tensor rows = fg_reshape(fg_permute(weight, FG_AXES(2, 3, 1, 0)), FG_SHAPE(taps * out, -1, 1, 1));
     const fg_tensor biases =
-        fgi_given(bias) ? fg_reshape(fg_broadcast_to(fgi_as_wide(bias), FG_SHAPE(kh * kw, out)), FG_SHAPE(-1)) : bias;
-    const fg_tensor z = fg_permute(fg_conv2d(x, rows, biases, NULL), FG_AXES(0, 2, 3, 1));
-    const fg_tensor windows = fg_reshape(z, FG_SHAPE(n, window->h.out, window->w.out, kh, kw, out));
-    const fg_tensor y = fg_reshape(fg_transpose(windows, 2, 3), FG_SHAPE(n, window->h.in, window->w.in, out));
-    return fgi_as_result(fg_permute(y, FG_AXES(0, 3, 1, 2)));
+        fgi_given(bias) ? fg_reshape(fg_broadcast_to(bias, FG_SHAPE(taps, out)), FG_SHAPE(-1)) : FG_NONE;
+    return shuffle(fg_conv2d(x, rows, biases, NULL), &(shuffle_attrs){*window, false});
 }
 
 fg_tensor fg_conv_transpose2d(fg_tensor x, fg_tensor weight, fg_tensor bias, const fg_window_options *given) {
