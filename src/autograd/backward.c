@@ -151,7 +151,7 @@ static fg_tensor take_gradient(fg_context *fg, fgi_output *output) {
     output->sum = NULL;
     const fg_tensor replaced = output->hook ? output->hook(gradient, output->hook_user) : FG_NONE;
     if (fgi_given(replaced) && fgi_check_gradient(fg, "hook", "the gradient", replaced, output->dtype, &output->shape))
-        gradient = replaced;
+        gradient = fgi_handle(fg, fgi_retain(fgi_peek(replaced))); /* a rule may overwrite what only it holds */
     if (output->wanted)
         output->sum = hold(gradient);
     return gradient;

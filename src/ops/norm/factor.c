@@ -7,9 +7,10 @@
 /* On a GPU the factor may cost a convolution two small launches, which are worth about this much memory traffic. */
 enum { LEAST_GPU_BYTES = 16 << 20 };
 
+/* A GPU may put the factor into the rounded weight. In f16 that product can underflow, whatever the loss scale. */
 void fgi_accept_factor(fg_node *node, fg_tensor z) {
     const fgi_tensor *tensor = fgi_peek(z);
-    if (tensor && (!node->context->device.is_cuda || fgi_bytes(tensor) >= LEAST_GPU_BYTES))
+    if (tensor && (!node->context->device.is_cuda || (fgi_bytes(tensor) >= LEAST_GPU_BYTES && tensor->dtype != FG_F16)))
         fg_save(node, FGI_SAVED_FACTOR, FG_NONE);
 }
 
