@@ -20,13 +20,28 @@ fg_module *fg_nn_sequential(fg_context *fg) {
     return module;
 }
 
+static bool contains(const fg_module *module, fgi_layer_type type) {
+    bool found = module->type == type;
+    for (uint32_t i = 0; i < module->child_count && !found; i++)
+        found = contains(module->children[i], type);
+    return found;
+}
+
+/* A shortcut that runs first comes last in backward. With a stride, it then adds to only some pixels of dx. But no
+ * program must be able to tell, by the random numbers that it gets or by what its own functions do. */
+static bool may_run_shortcut_first(const fg_module *block, const fg_module *shortcut) {
+    return block->context->fusion && !contains(block, FGI_CALLBACK_LAYER) && !contains(shortcut, FGI_DROPOUT_LAYER) &&
+           !contains(shortcut, FGI_DROP_PATH_LAYER);
+}
+
 static fg_tensor residual_forward(fg_module *self, fg_tensor x) {
     fg_module *branch = fg_module_child(self, 0), *shortcut = fg_module_child(self, 1);
     const fg_activation activation = *(const fg_activation *)self->settings;
     fgi_argument(self->context, "residual", "x", x); /* both sides read x, so it is computed once for them */
-    /* The shortcut goes first, and so last in backward: with a stride, it then adds to only some pixels of dx. */
-    const fg_tensor skipped = shortcut ? fgi_run(shortcut, x) : x;
-    const fg_tensor sum = fg_add(branch ? fgi_run(branch, x) : x, skipped);
+    const bool shortcut_first = shortcut && may_run_shortcut_first(self, shortcut);
+    const fg_tensor early = shortcut_first ? fgi_run(shortcut, x) : x;
+    const fg_tensor y = branch ? fgi_run(branch, x) : x;
+    const fg_tensor sum = fg_add(y, shortcut && !shortcut_first ? fgi_run(shortcut, x) : early);
     return activation == FG_IDENTITY ? sum
                                      : fgi_activate(sum, (fgi_activation){activation, FGI_DEFAULT_NEGATIVE_SLOPE});
 }
@@ -89,6 +104,7 @@ fg_module *fg_nn_module(fg_context *fg, const fg_module_options *given) {
     settings->options = options;
     if (options.user_size > 0)
         memcpy(settings->user_copy, options.user, options.user_size);
+    module->type = FGI_CALLBACK_LAYER;
     module->forward_many = user_forward;
     module->inputs = (size_t)options.inputs;
     module->outputs = (size_t)options.outputs;

@@ -8,9 +8,10 @@
 
 typedef fg_tensor (*fgi_layer_forward)(fg_module *self, fg_tensor x);
 
-/* The layers that other code must be able to tell. A user's module is none of them, whatever its `kind` says. */
+/* The layers that other code must be able to tell. The `kind` of a user's module has no say in this. */
 typedef enum {
     FGI_OTHER_LAYER,
+    FGI_CALLBACK_LAYER, /* calls a function that it was given, which may do anything */
     FGI_BATCH_NORM_LAYER,
     FGI_DIRAC_LAYER,
     FGI_DROPOUT_LAYER,

@@ -10,19 +10,25 @@ static fg_tensor function_forward(fg_module *self, fg_tensor x) {
     return ((const function_settings *)self->settings)->function(x);
 }
 
+static fg_module *new_function(fg_context *fg, const char *kind, fg_tensor (*function)(fg_tensor x)) {
+    return fgi_module_new(fg, kind, function_forward, &(function_settings){function}, sizeof(function_settings));
+}
+
 fg_module *fg_nn_function(fg_context *fg, const char *kind, fg_tensor (*function)(fg_tensor x)) {
     if (!function)
         fg_fail(fg, FG_INVALID, "fg_nn_function: the function is NULL");
-    return fgi_module_new(fg, kind ? kind : "function", function_forward, &(function_settings){function},
-                          sizeof(function_settings));
+    fg_module *module = new_function(fg, kind ? kind : "function", function);
+    if (module)
+        module->type = FGI_CALLBACK_LAYER;
+    return module;
 }
 
 fg_module *fg_nn_relu(fg_context *fg) {
-    return fg_nn_function(fg, "relu", fg_relu);
+    return new_function(fg, "relu", fg_relu);
 }
 
 fg_module *fg_nn_relu6(fg_context *fg) {
-    return fg_nn_function(fg, "relu6", fg_relu6);
+    return new_function(fg, "relu6", fg_relu6);
 }
 
 static fg_tensor flatten(fg_tensor x) {
@@ -34,7 +40,7 @@ static fg_tensor flatten(fg_tensor x) {
 }
 
 fg_module *fg_nn_flatten(fg_context *fg) {
-    return fg_nn_function(fg, "flatten", flatten);
+    return new_function(fg, "flatten", flatten);
 }
 
 static fg_tensor global_avg_pool(fg_tensor x) {
@@ -44,7 +50,7 @@ static fg_tensor global_avg_pool(fg_tensor x) {
 }
 
 fg_module *fg_nn_global_avg_pool(fg_context *fg) {
-    return fg_nn_function(fg, "global_avg_pool", global_avg_pool);
+    return new_function(fg, "global_avg_pool", global_avg_pool);
 }
 
 static fg_tensor max_pool_forward(fg_module *self, fg_tensor x) {

@@ -1,1 +1,1 @@
-test_sources += files('patterns.c', 'programs.c', 'rules.c', 'tape.c', 'weights.c', 'transposed.c')
+test_sources += files('patterns.c', 'programs.c', 'rules.c', 'tape.c', 'residual.c', 'transposed.c', 'weights.c')
