@@ -14,6 +14,7 @@
 #include "cuda/common/norm.cuh"
 #include "cuda/common/partials.cuh"
 #include "cuda/common/warpgroup.cuh"
+#include "fused/norm.cuh"
 #include "methods.h"
 #include "stem.h"
 
@@ -27,9 +28,12 @@ struct Problem {
     fgi_conv_args args;
     fgi_stem_layout layout;
     int out, run, depth; /* the values of a pixel of z, of a run and of a window */
-    int pitch, x_values; /* of a line of x, and of all of it */
+    int pitch;           /* the values of a line of x */
+    uint32_t last_pack;  /* where the whole packs of x end, */
+    int last_values;     /* and how many values follow */
     int used_height;     /* the lines of an image that some window reads */
     int tiles;           /* of a strip, in all images */
+    uint32_t z_pitch;    /* the values of a line of z */
     uint32_t line_step;  /* the packs of the runs from one line of z to the next */
     Divisor<int> tiles_of_image, run_packs;
     float inverse_rows;
@@ -85,6 +89,11 @@ FGI_DEVICE void start_products(Product product) {
         product(i);
     if constexpr (hopper)
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/* in_register, which ptxas cannot see through either */
+FGI_DEVICE int opaque(int value) {
+    return __shfl_sync(~0u, value, threadIdx.x);
 }
 
 /* Where a tile of the block's strip is */
@@ -145,6 +154,10 @@ struct Windows {
             if (is_in_z(p, column) && spread.place * 8 + k < p.run &&
                 unsigned(Place::left(p) + across + k) < (unsigned)p.pitch)
                 masks[k / 2] |= 0xffffu << k % 2 * 16;
+#pragma unroll
+        for (uint32_t &mask : masks.values)
+            mask = opaque(mask);
+        across = opaque(across);
     }
 
     /* Where a line of the patch starts in shared memory, if the first starts here in x */
@@ -158,14 +171,18 @@ struct Windows {
             const Place place(p, tile);
             const int top = place.top(p), start = place.start(p);
             int from = start + fetched.first * p.pitch + fetched.place * 8;
-            uint32_t to = base + line_at(start, fetched.first) + fetched.place * 16;
+            uint32_t to = line_at(start, fetched.first) + fetched.place * 16;
 #pragma unroll 1
             for (int y = top + fetched.first; y < top + p.layout.lines; y += fetched.step) {
                 const uint32_t at = from & ~7;
-                const bool is_inside = (unsigned)y < (unsigned)p.used_height && at < (unsigned)p.x_values;
-                asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to & ~15),
-                             "l"((const uint16_t *)p.args.x + at), "r"(is_inside ? 2 * min(p.x_values - at, 8u) : 0)
-                             : "memory");
+                const bool is_inside = (unsigned)y < (unsigned)p.used_height;
+                const uint16_t *const pack = (const uint16_t *)p.args.x + at;
+                if (at != p.last_pack)
+                    copy_async<16>(shared + (to & ~15), pack, is_inside && at < p.last_pack);
+                else
+#pragma unroll 1
+                    for (int k = 0; k < 8; k++)
+                        ((uint16_t *)(shared + (to & ~15)))[k] = is_inside && k < p.last_values ? pack[k] : 0;
                 from += fetched.step * p.pitch;
                 to += fetched.step * p.layout.line_pitch * 2;
             }
@@ -211,21 +228,21 @@ struct Forward {
         return k / adjacent * 4 * adjacent + lane % 4 * adjacent + k % adjacent;
     }
 
-    /* weights [pack of the window, N] of 8 values, with one more pack of zeros; then the bias [N] */
+    /* weights [pack of the window, N] of 8 values, after a pack of zeros if that makes their number even */
     static FGI_DEVICE void load_weights(const Problem &p, Pack<T, 8> *weights, float *bias) {
-        const int first_out = blockIdx.z * N, n = threadIdx.x % N;
+        const int first_out = blockIdx.z * N, n = threadIdx.x % N, odd = p.layout.window_packs % 2;
         const int channel = first_out + channel_of(n / 2, n / 8 * 2 + n % 2);
 #pragma unroll 4
-        for (int pack = threadIdx.x / N; pack <= p.layout.window_packs; pack += threads / N) {
-            int line = pack;
+        for (int pack = (int)threadIdx.x / N - odd; pack < p.layout.window_packs; pack += threads / N) {
+            int line = max(pack, 0);
             const int in_run = p.run_packs.split(line) * 8;
-            const int count = channel < p.out && pack < p.layout.window_packs ? p.run - in_run : 0;
+            const int count = channel < p.out && pack >= 0 ? p.run - in_run : 0;
             Pack<float, 8> values = {};
 #pragma unroll
             for (int k = 0; k < 8; k++)
                 if (k < count)
                     values[k] = ((const float *)p.args.weight)[channel * p.depth + line * p.run + in_run + k];
-            weights[pack * N + n] = narrow<T>(values);
+            weights[(pack + odd) * N + n] = narrow<T>(values);
         }
         if (threadIdx.x < N)
             bias[n] = p.args.bias && first_out + n < p.out ? ((const float *)p.args.bias)[first_out + n] : 0;
@@ -240,9 +257,11 @@ struct Forward {
         windows.fetch_first();
         load_weights(p, weights, bias);
 
-        const int own_line = threadIdx.x / 32 * 2;
-        const int64_t z_pitch = p.args.window.w.out * p.out;
-        T *const own_z = (T *)p.args.z + (own_line * z_pitch + column * p.out + first_out + channel_of(threadIdx.x, 0));
+        /* A lane has two adjacent lines of each product, in one column. */
+        const int own_line = threadIdx.x / 32 * 2, own_channel = first_out + channel_of(threadIdx.x, 0);
+        const int own_height = opaque(is_in_z(p, column) ? (int)p.args.window.h.out - own_line : 0);
+        const int own_outs = opaque(p.out - own_channel);
+        const uint32_t own_offset = opaque(own_line * p.z_pitch + column * p.out + own_channel);
         Pack<float, own> shift = {}, sum = {}, squares = {};
         int count = 0;
 #pragma unroll 1
@@ -252,45 +271,50 @@ struct Forward {
             Warpgroup<T, hopper>::sync_tiles();
             windows.fetch(tile + stages * gridDim.y);
 
-            const int lines = is_in_z(p, column) ? place.lines_left(p) - own_line : 0;
-            T *const to = own_z + (int64_t)place.first_pixel(p) * p.out;
 #pragma unroll 1
             for (int first = 0; first < tile_height; first += 8 * products) {
-                /* 1. Multiply. An odd last pack is paired with itself, since the next might not be finite. */
+                /* 1. Multiply. The pack of zeros meets the window's first, since any other might not be finite. */
                 Accumulator<N> z[products] = {};
-                if (p.args.bias)
-#pragma unroll
-                    for (int i = 0; i < products * N / 2; i++)
-                        z[i / (N / 2)].values[i % (N / 2)] = bias[channel_of(threadIdx.x, i % (N / 2) / 4 * 2 + i % 2)];
                 fence_registers(z);
-                int pack = 0;
+                Operand a = {windows.base / 16 + first * p.line_step, packs % 2 ? 0u : core_packs, p.line_step};
+                Operand b = {(windows.base + p.layout.operand_at) / 16, N, core_packs};
+                int left = packs;
 #pragma unroll 1
                 do { /* ptxas would serialise the products of a loop that may not run */
-                    const uint32_t runs = windows.base / 16 + first * p.line_step + pack * core_packs;
-                    const Operand b = {(windows.base + p.layout.operand_at) / 16 + pack * N, N, core_packs};
                     start_products<hopper, products>([&](int i) {
-                        multiply<T, hopper, K_MAJOR>(
-                            z[i], {runs + 8 * i * p.line_step, pack + 1 < packs ? core_packs : 0u, p.line_step}, b);
+                        multiply<T, hopper, K_MAJOR>(z[i], {a.address + 8 * i * p.line_step, a.k_step, a.mn_step}, b);
                     });
-                } while ((pack += 2) < packs);
+                    a = {a.address + a.k_step + core_packs, core_packs, a.mn_step};
+                    b.address += 2 * N;
+                } while ((left -= 2) > 0);
                 Warpgroup<T, hopper>::await();
                 fence_registers(z);
+                const auto value = [&](int j, int k) -> float & {
+                    return z[j / 2].values[k / 2 * 4 + j % 2 * 2 + k % 2];
+                };
+                if (p.args.bias)
+#pragma unroll
+                    for (int i = 0; i < 2 * products * own; i++)
+                        value(i / own, i % own) += bias[channel_of(threadIdx.x, i % own)];
 
                 /* 2. Store z, and measure it as it is stored. The lane's first pixel is the shift of its sums. */
+                T *const to = (T *)p.args.z + (int64_t)place.first_pixel(p) * p.out + (own_offset + first * p.z_pitch);
 #pragma unroll
                 for (int j = 0; j < 2 * products; j++) {
-                    const int down = first + j / 2 * 8 + j % 2;
-                    if (down >= lines)
+                    const uint32_t down = j / 2 * 8 + j % 2;
+                    if (place.y + first + (int)down >= own_height)
                         break;
 #pragma unroll
                     for (int at = 0; at < own; at += adjacent) {
                         Pack<float, adjacent> values;
 #pragma unroll
                         for (int k = 0; k < adjacent; k++)
-                            values[k] = z[j / 2].values[(at + k) / 2 * 4 + j % 2 * 2 + k % 2];
+                            values[k] = value(j, at + k);
                         const auto rounded = narrow<T>(values);
-                        if (first_out + channel_of(threadIdx.x, at) < p.out)
-                            store_pack(to + down * z_pitch + 4 * at, rounded);
+                        if constexpr (adjacent == 8) /* the compiler would split a plain store into words */
+                            fused::store_if(4 * at < own_outs, to + down * p.z_pitch + 4 * at, rounded);
+                        else if (own_outs > 0)
+                            store_pack(to + down * p.z_pitch, rounded);
                         values = widen(rounded);
 #pragma unroll
                         for (int k = 0; k < adjacent; k++) {
@@ -380,7 +404,7 @@ struct Backward {
                 for (int k = 0; k < 8; k++)
                     total[k] += fmaf(values[k], slope[k], shift[k]);
                 const int pixel = place.first_pixel(p) + own_pixel + i * pixels_apart;
-                const uint4 rounded = bit_cast<uint4>(has_term ? narrow_dithered<T>(total, pixel) : dz[i]);
+                const uint4 rounded = bit_cast<uint4>(narrow_dithered<T>(total, pixel));
                 store_shared(
                     g + 16 * (threadIdx.x % packs * pack_step + threadIdx.x / packs + i * lines_apart * core_packs),
                     i * lines_apart < own_lines(place) ? rounded : uint4{});
@@ -456,11 +480,13 @@ void fgi_stem_conv(fgi_device *device, const fgi_conv_args *args) {
     p.run = int(window.w.kernel * window.channels);
     p.depth = (int)fgi_conv_depth(args);
     p.pitch = int(window.w.in * window.channels);
-    p.x_values = int(fgi_pixels_in(&window) * window.channels);
+    p.last_values = int(fgi_pixels_in(&window) * window.channels % 8);
+    p.last_pack = uint32_t(fgi_pixels_in(&window) * window.channels - p.last_values);
     p.used_height =
         (int)lesser(window.h.in, greater((window.h.out - 1) * window.h.stride + window.h.kernel - window.h.padding, 0));
     p.tiles_of_image = Divisor<int>(ceil_div(window.h.out, tile_height));
     p.tiles = int(window.batch * p.tiles_of_image.value);
+    p.z_pitch = uint32_t(window.w.out * p.out);
     p.line_step = window.h.stride * p.layout.run_packs * core_packs;
     p.run_packs = Divisor<int>(p.layout.run_packs);
     p.inverse_rows = 1 / (float)pixels;

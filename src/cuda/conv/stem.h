@@ -10,6 +10,7 @@ enum {
     FGI_STEM_TILE_HEIGHT = 16,
     FGI_STEM_STAGES = 2,
     FGI_STEM_MAX_CHANNELS = 8,
+    FGI_STEM_MAX_OUTS = 4096,
     FGI_STEM_MAX_RUN_PACKS = 16,
     FGI_STEM_MAX_WINDOW_PACKS = 24,
     FGI_STEM_MAX_STRIDE = 8,
@@ -52,9 +53,9 @@ static inline bool fgi_stem_takes(const fgi_conv_args *args) {
     const fgi_axis h = args->window.h, w = args->window.w;
     const int64_t channels = args->window.channels;
     const double margin = FGI_STEM_TILE_HEIGHT * FGI_STEM_MAX_STRIDE + 256;
-    if (channels > FGI_STEM_MAX_CHANNELS || args->out_channels % 8 != 0 || h.out < 4 || h.dilation > 1 ||
-        w.dilation > 1 || h.stride > FGI_STEM_MAX_STRIDE || w.stride > FGI_STEM_MAX_STRIDE ||
-        w.out > FGI_STEM_MAX_WIDTH)
+    if (channels > FGI_STEM_MAX_CHANNELS || args->out_channels % 8 != 0 || args->out_channels > FGI_STEM_MAX_OUTS ||
+        h.out < 4 || h.dilation > 1 || w.dilation > 1 || h.stride > FGI_STEM_MAX_STRIDE ||
+        w.stride > FGI_STEM_MAX_STRIDE || w.out > FGI_STEM_MAX_WIDTH)
         return false;
     const int64_t run_packs = fgi_pieces(w.kernel * channels, 8);
     const double lines = (double)args->window.batch * (double)h.in + 2.0 * h.padding + margin;
