@@ -2,14 +2,14 @@
  *     forward   z = (norm(x) * gate) * weight^T + bias, and its moments
  *     backward  dx = dz * weight, taken back through the norm
  * These are bound by arithmetic, so all else runs beside it. A block has four warpgroups: one fetches, two multiply,
- * and one finishes the tile of c before. It takes 256 columns of every gridDim.y-th tile of 128 rows.
+ * and one finishes the tile of c before. It takes 256 or 128 columns of every gridDim.y-th tile of 128 rows.
  *
  *     fetch --filled--> ring of stages --> multiply --c_filled--> c_tile --> finish_z or finish_dx
  *           <-emptied--                             <-c_emptied-
  *
- * A stage holds 64 of the depth: a [128, 64] and b [64, 256]. TMA fills what lies outside a matrix with zeros. So past
- * the depth b is zero, whatever the activation makes of a there. With a stage come the same 64 channels of the gate,
- * for the few images that the tile reaches into. */
+ * A stage holds 64 of the depth: a [128, 64] and b [64, columns]. TMA fills what lies outside a matrix with zeros. So
+ * past the depth b is zero, whatever the activation makes of a there. With a stage come the same 64 channels of the
+ * gate, for the few images that the tile reaches into. */
 #include "cuda/common/tma.cuh"
 #include "cuda/common/warpgroup.cuh"
 #include "cuda/conv/fused/norm.cuh"
@@ -18,18 +18,10 @@
 namespace fgi::fused {
 namespace {
 
-constexpr int threads = 512, tile_rows = FGI_WIDE_ROWS, tile_columns = FGI_WIDE_COLUMNS, panel = 64, stages = 3;
-constexpr int panels = tile_columns / panel, finishing_warps = 4, warp_rows = tile_rows / finishing_warps;
-
-using CTile = Tile<tile_rows, tile_columns>;
+constexpr int threads = 512, tile_rows = FGI_WIDE_ROWS, panel = 64, finishing_warps = 4;
+constexpr int full_tile = FGI_WIDE_COLUMNS, half_tile = full_tile / 2; /* in columns */
 constexpr int a_bytes = Tile<tile_rows, panel>::bytes, panel_bytes = Tile<panel, panel>::bytes;
-constexpr int stage_bytes = a_bytes + panels * panel_bytes;
-/* Offsets in shared memory, which starts with the stages */
-constexpr int c_at = stages * stage_bytes, table_at = c_at + CTile::bytes,
-              gates_at = table_at + FGI_WIDE_MAX_NORMED * 8;
-constexpr int gate_bytes = FGI_WIDE_MAX_IMAGES * panel * 2, barriers_at = gates_at + stages * gate_bytes;
-constexpr int shared_bytes = barriers_at + (2 * stages + 2) * 8;
-static_assert(shared_bytes == FGI_WIDE_SHARED_BYTES);
+constexpr int gate_bytes = FGI_WIDE_MAX_IMAGES * panel * 2;
 
 struct Problem {
     TmaMatrix a, b, gate;
@@ -45,8 +37,19 @@ struct Problem {
     NormSums<float> *norm_sums;
 };
 
-template <class T, bool backward, bool smooth>
+template <class T, bool backward, bool smooth, int tile_columns>
 struct Block {
+    static constexpr int panels = tile_columns / panel, stages = panels > 2 ? 3 : 5;
+    /* A team of finishing threads takes whole rows of the tile, 8 columns each. */
+    static constexpr int team_size = tile_columns / 8, teams = 32 * finishing_warps / team_size,
+                         team_rows = tile_rows / teams;
+    using CTile = Tile<tile_rows, tile_columns>;
+    /* Offsets in shared memory, which starts with the stages */
+    static constexpr int stage_bytes = a_bytes + panels * panel_bytes, c_at = stages * stage_bytes;
+    static constexpr int table_at = c_at + CTile::bytes, gates_at = table_at + FGI_WIDE_MAX_NORMED * 8;
+    static constexpr int barriers_at = gates_at + stages * gate_bytes;
+    static_assert(barriers_at + (2 * stages + 2) * 8 <= FGI_WIDE_SHARED_BYTES);
+
     using Group = Warpgroup<T, true>;
     const Problem &p;
     char *const shared;
@@ -193,24 +196,41 @@ struct Block {
         }
     }
 
-    /* A finishing warp takes whole rows of the tile, and is one part of the sums. */
-    FGI_DEVICE int own_warp() const {
-        return threadIdx.x / 32 % finishing_warps;
+    FGI_DEVICE int own_team() const {
+        return threadIdx.x / team_size % teams;
     }
     FGI_DEVICE int own_column() const {
-        return first_column + lane * 8;
+        return first_column + lane % team_size * 8;
     }
     FGI_DEVICE int own_rows(int row) const {
-        return own_column() < p.columns ? min(p.rows - row, warp_rows) : 0;
+        return own_column() < p.columns ? min(p.rows - row, team_rows) : 0;
     }
-    FGI_DEVICE int64_t own_part() const {
-        return (int64_t)(blockIdx.y * finishing_warps + own_warp()) * p.columns + own_column();
+    /* Adds up the teams' of_column(k) for their 8 columns, in the memory of the last tile. That is the block's part. */
+    template <class Sums, class OfColumn, class Merge>
+    FGI_DEVICE void store_part(Sums *parts, OfColumn of_column, Merge merge) const {
+        if (!parts)
+            return;
+        const auto all = (Sums(*)[tile_columns])(shared + c_at);
+        const auto sync_teams = [] { asm volatile("bar.sync 1, %0;" ::"n"(32 * finishing_warps) : "memory"); };
+        sync_teams();
+#pragma unroll
+        for (int k = 0; k < 8; k++)
+            all[own_team()][k * team_size + lane % team_size] = of_column(k);
+        sync_teams();
+        for (int i = threadIdx.x % 128; i < tile_columns; i += 128) {
+            Sums total = all[0][i];
+#pragma unroll
+            for (int team = 1; team < teams; team++)
+                merge(total, all[team][i]);
+            if (const int column = first_column + i % team_size * 8 + i / team_size; column < p.columns)
+                parts[(int64_t)blockIdx.y * p.columns + column] = total;
+        }
     }
     FGI_DEVICE Pack<T, 8> product(int row) const {
-        return load_shared<Pack<T, 8>>(c_tile.at(c_tile.offset(own_warp() * warp_rows, lane * 8), row));
+        return load_shared<Pack<T, 8>>(c_tile.at(c_tile.offset(own_team() * team_rows, lane % team_size * 8), row));
     }
 
-    /* Adds the bias to the tile, stores it and measures it. The warp's first row is the shift of its sums. */
+    /* Adds the bias to the tile, stores it and measures it. The team's first row is the shift of its sums. */
     FGI_DEVICE void finish_z() const {
         ThreadMoments sums = {};
         int count = 0;
@@ -226,7 +246,7 @@ struct Block {
                 values[k] += bias[k];
             return narrow<T>(values);
         };
-        for (int row = first_row + own_warp() * warp_rows, tile = 0; first_row + tile * row_step < p.rows;
+        for (int row = first_row + own_team() * team_rows, tile = 0; first_row + tile * row_step < p.rows;
              row += row_step, tile++) {
             const int rows = own_rows(row);
             T *const z = (T *)p.c + (int64_t)row * p.columns + own_column();
@@ -252,10 +272,12 @@ struct Block {
             count += max(rows, 0);
             c_emptied.arrive_as_warp();
         }
-        if (p.moments && own_column() < p.columns)
-#pragma unroll
-            for (int k = 0; k < 8; k++)
-                p.moments[own_part() + k] = {(float)count, sums.shift[k], sums.sum[k], sums.squares[k]};
+        store_part(
+            p.moments,
+            [&](int k) {
+                return MomentSums<float>{(float)count, sums.shift[k], sums.sum[k], sums.squares[k]};
+            },
+            [](auto &total, const auto &more) { total.merge(more); });
     }
 
     /* Takes the tile back through the activation and the norm. x comes straight from global memory, one batch of rows
@@ -267,7 +289,7 @@ struct Block {
         const int channel = min(own_column(), p.columns - 8);
         const ScaleShift norm = ScaleShift::of(p.norm, channel);
         ThreadNormSums sums = {};
-        for (int row = first_row + own_warp() * warp_rows, tile = 0; first_row + tile * row_step < p.rows;
+        for (int row = first_row + own_team() * team_rows, tile = 0; first_row + tile * row_step < p.rows;
              row += row_step, tile++) {
             const int rows = own_rows(row);
             const int64_t start = (int64_t)row * p.columns + own_column();
@@ -310,20 +332,36 @@ struct Block {
             }
             c_emptied.arrive_as_warp();
         }
-        if (p.norm_sums && own_column() < p.columns)
-#pragma unroll
-            for (int k = 0; k < 8; k++)
-                p.norm_sums[own_part() + k] =
-                    sums.centred(sums.h[k], sums.hx[k], ((const float *)p.norm.mean)[channel + k]);
+        store_part(
+            p.norm_sums,
+            [&](int k) { return sums.centred(sums.h[k], sums.hx[k], ((const float *)p.norm.mean)[channel + k]); },
+            [](auto &total, const auto &more) {
+                total = {total.s1 + more.s1, total.s2 + more.s2};
+            });
     }
 };
 
-template <class T, bool backward, bool smooth>
+template <class T, bool backward, bool smooth, int tile_columns>
 __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant__ Problem p) {
 #if FGI_WGMMA
     extern __shared__ __align__(1024) char shared[];
-    Block<T, backward, smooth>{p, shared}.run();
+    Block<T, backward, smooth, tile_columns>{p, shared}.run();
 #endif
+}
+
+/* Forward takes half a tile only if the other half would be empty. Backward always does, as its time goes into
+ * finishing dx, and smaller tiles share that out more evenly. To keep the build short, the smooth class has only the
+ * full tile. */
+int tile_columns_for(bool backward, bool smooth, int columns) {
+    return !smooth && (backward || columns <= half_tile) ? half_tile : full_tile;
+}
+
+template <class T, bool backward>
+auto kernel_for(bool smooth, int tile_columns) {
+    if constexpr (!backward)
+        if (!smooth && tile_columns == full_tile)
+            return wide_kernel<T, false, false, full_tile>;
+    return smooth ? wide_kernel<T, backward, true, full_tile> : wide_kernel<T, backward, false, half_tile>;
 }
 
 template <bool backward>
@@ -345,18 +383,18 @@ void run(fgi_device *device, const fgi_conv_args &args, const void *a, void *c, 
     p.x = args.x;
     p.norm = args.norm;
     p.activation = activation_of(args.norm);
+    const bool smooth = fgi_needs_smooth_class(&args);
+    const int tile_columns = tile_columns_for(backward, smooth, p.columns);
     const int slices = ceil_div(p.columns, tile_columns), tiles = ceil_div(p.rows, tile_rows);
     const int parts = ceil_div(tiles, ceil_div(tiles, greater(fgi_cuda_of(device)->multiprocessors / slices, 1)));
     Partials<float> partials(device);
     if (backward)
-        p.norm_sums = partials.norm_gradients(parts * finishing_warps, in, args.norm);
+        p.norm_sums = partials.norm_gradients(parts, in, args.norm);
     else
-        p.moments = partials.moments(parts * finishing_warps, out, p.rows, args.moments);
-    const auto for_clamp =
-        args.dtype == FG_F16 ? wide_kernel<f16, backward, false> : wide_kernel<bf16, backward, false>;
-    const auto for_smooth = args.dtype == FG_F16 ? wide_kernel<f16, backward, true> : wide_kernel<bf16, backward, true>;
-    launch(device, fgi_needs_smooth_class(&args) ? for_smooth : for_clamp, {dim3(slices, parts), threads, shared_bytes},
-           p);
+        p.moments = partials.moments(parts, out, p.rows, args.moments);
+    const auto kernel =
+        (args.dtype == FG_F16 ? kernel_for<f16, backward> : kernel_for<bf16, backward>)(smooth, tile_columns);
+    launch(device, kernel, {dim3(slices, parts), threads, FGI_WIDE_SHARED_BYTES}, p);
     partials.finish();
 }
 
