@@ -37,8 +37,8 @@ Test(cuda, conv_of_many_weights) {
         "conv2d_fused x=6,32,37,37 out=392 kernel=1 norm relu bias",
         "conv2d_fused x=10,200,37,37 out=520 kernel=1 measure constant=0",
         "conv2d_fused x=7,392,37,35 out=392 kernel=1 norm relu measure",
-        "conv2d_fused x=29,520,37,35 out=104 kernel=1 norm relu bias measure",
-        "conv2d_fused x=29,120,37,35 out=520 kernel=1 norm relu measure",
+        "conv2d_fused x=15,520,37,35 out=104 kernel=1 norm relu bias measure",
+        "conv2d_fused x=15,120,37,35 out=520 kernel=1 norm relu measure",
     };
     for (size_t i = 0; i < COUNT(cases); i++)
         expect_agreement("bf16,f16", NULL, cases[i]);
@@ -166,7 +166,7 @@ static void expect_agreement_of_stems(void) {
         "conv2d_fused x=91,3,75,45 out=64 kernel=7 stride=2 padding=3 measure constant=0",
         "conv2d_fused x=3,3,79,43 out=104 kernel=4 stride=4 bias constant=0",
         "conv2d_fused x=3,8,19,9 out=40 kernel=3 padding=4 measure constant=0",
-        "conv2d_fused x=3,7,41,51 out=16 kernel=1,17 stride=8,7 measure constant=0",
+        "conv2d_fused x=3,7,41,51 out=16 kernel=1,17 stride=2,3 measure constant=0",
     };
     for (size_t i = 0; i < COUNT(cases); i++)
         expect_agreement("bf16,f16", NULL, cases[i]);

@@ -206,8 +206,8 @@ static bool can_be_wide(const fgi_conv_args *args, const fgi_card *card) {
     return card->hopper && suits_tensor_core_kernels(args) && has_whole_packs(args);
 }
 
-/* For z or dx. With nothing to fuse, or too few tiles to fill the GPU, cuBLAS is better. Forward may leave most of a
- * tile's columns empty: it is then bound by reading x, which passes around cuBLAS would do several times. */
+/* For z or dx. With nothing to fuse, or too few tiles to fill the GPU, cuBLAS is better. With few columns and a
+ * great depth it is bound by reading x or dz, and passes around cuBLAS would move more. */
 static fgi_conv_kernel wide(const fgi_conv_args *args, const fgi_card *card, bool backward) {
     const int64_t in = args->window.channels, columns = backward ? in : args->out_channels;
     const int64_t tiles =
@@ -215,7 +215,9 @@ static fgi_conv_kernel wide(const fgi_conv_args *args, const fgi_card *card, boo
     const bool fuses = backward ? args->norm.mean && args->dx && !args->gate.values
                                 : (args->norm.mean || args->moments.mean) && in <= FGI_WIDE_MAX_NORMED &&
                                       (!args->gate.values || args->gate.pixels >= MIN_GATED_PIXELS);
-    const bool is_wide = columns > FGI_WIDE_COLUMNS / 2 || (!backward && in > FGI_WIDE_COLUMNS);
+    const int64_t depth = backward ? args->out_channels : in;
+    const bool is_wide =
+        columns > FGI_WIDE_COLUMNS / 2 || (depth > FGI_WIDE_COLUMNS && (!backward || columns > FGI_WIDE_COLUMNS / 4));
     const bool suits =
         can_be_wide(args, card) && images_are_aligned(args) && fuses && is_wide && 2 * tiles >= card->multiprocessors;
     return suits ? (fgi_conv_kernel){.method = FGI_CONV_WIDE, .shared_bytes = FGI_WIDE_SHARED_BYTES} : none;
