@@ -45,6 +45,18 @@ DeviceTest(numbers, a_large_mean_does_not_cancel_the_variance) {
     }
 }
 
+/* These values are exact in both types, but the sum of their squares is not in f32. */
+DeviceTest(numbers, a_large_mean_does_not_cancel_a_dense_windows_variance_in_16_bits) {
+    const fg_tensor x =
+        fg_broadcast_to(f32(fg, FG_SHAPE(4, 1, 1, 1), 1000, 1004, 1008, 1012), FG_SHAPE(4, 8, 129, 129));
+    for (fg_dtype dtype = FG_BF16; dtype <= FG_F16; dtype++) {
+        const fg_measured m = fg_conv2d_fused(fg_cast(x, dtype), fg_cast(identity(fg, 8, 8, 3), dtype), FG_NONE,
+                                              FG_WINDOW(.padding = 1), FG_FUSION(.measure = true));
+        expect_close_within(m.mean, fg_full(fg, FG_F32, FG_SHAPE(8), 1006), 1e-6);
+        expect_close_within(m.variance, fg_full(fg, FG_F32, FG_SHAPE(8), 20), 1e-4);
+    }
+}
+
 /* The case table keeps away from these values. The norm changes nothing. */
 DeviceTest(numbers, a_fused_activation_is_the_plain_one_at_kinks_far_out_and_at_nan) {
     static const double values[] = {-200, -3, 0, 3, 6, 200, NAN};
@@ -64,6 +76,27 @@ DeviceTest(numbers, a_fused_activation_is_the_plain_one_at_kinks_far_out_and_at_
                 expect_close(gradients[k][0], gradients[0][0]);
             }
         }
+    }
+}
+
+DeviceTest(numbers, a_dense_windows_activation_is_the_plain_one_there_in_16_bits) {
+    static const double values[] = {-200, -3, 0, 3, 6, 200, NAN};
+    const fg_tensor zeros = fg_full(fg, FG_F32, FG_SHAPE(8), 0), weight = identity(fg, 8, 8, 3);
+    for (size_t i = 0; i < 2 * case_activation_count() * COUNT(values); i++) {
+        const case_op *op = case_activation_at(i / 2 / COUNT(values));
+        const fg_dtype dtype = i % 2 ? FG_F16 : FG_BF16;
+        const fg_tensor x = fg_require_grad(fg_full(fg, dtype, FG_SHAPE(1, 8, 1, 1), values[i / 2 % COUNT(values)]));
+        const fg_norm_options *norm = FG_NORM(.mean = zeros, .variance = fg_add_scalar(zeros, 0.75), .epsilon = 0.25,
+                                              .activation = op->activation, .negative_slope = 0.5);
+        const fg_tensor y[] = {
+            fg_affine_act(x, norm, FG_NONE),
+            fg_conv2d_fused(x, fg_cast(weight, dtype), FG_NONE, FG_WINDOW(.padding = 1), FG_FUSION(.input_norm = norm))
+                .z};
+        fg_tensor gradients[COUNT(y)];
+        for (size_t k = 0; k < COUNT(y); k++)
+            fg_gradients(fg_sum(y[k]), 1, &x, &gradients[k], NULL);
+        expect_close(y[1], y[0]);
+        expect_close(gradients[1], gradients[0]);
     }
 }
 
