@@ -26,7 +26,9 @@ typedef struct {
 #define implicit_conv TUNED(implicit_conv)
 
 /* Runs the tasks of job->plan, each with a workspace of this many elements, and adds up their sums.
- * The tasks get the same pointer, so a kernel may put more after the job in a struct of its own. */
+ * The tasks get the same pointer, so a kernel may put more after the job in a struct of its own.
+ * A task must write every lane of its workspace that it computes with, even those whose results it drops. Stale bytes
+ * are often subnormal numbers, and an Intel core takes over a hundred cycles to multiply those. */
 void run_conv(fgi_device *device, conv_job *job, int64_t workspace, void (*task)(const void *job, fgi_task task));
 
 /* Where the tasks of a range write their part of the weight's gradient. */

@@ -350,6 +350,8 @@ static void backward_task(const void *data, fgi_task task) {
     /* A product that goes straight to dx leaves d_block free. */
     const slopes kept = {in_place && needs_values_and_slopes(job) ? d_block.data : NULL, s.pitch};
     product d_columns = {.n = tap_count(&a->window) * at.channels.count};
+    if (at.channels.count % LANES) /* see run_conv */
+        clear(s.columns, s.dz - s.columns);
     if (a->dx)
         d_columns.b = pack_weight(job, &at, &s);
     const int64_t begin = at.begin * pixels_per_unit(a), end = at.end * pixels_per_unit(a);

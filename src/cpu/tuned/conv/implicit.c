@@ -254,8 +254,9 @@ static void forward_band(const implicit_job *job, const cell *at, const implicit
     fgi_pair_product z = result_product(job, at, s, band.count);
     z.adds = a->bias != NULL;
     for (int64_t q = 0; a->bias && q < z.m; q++)
-        memcpy(rows_after(s->sums, q).data, (const real *)a->bias + at->channels.first,
-               (size_t)at->channels.count * sizeof(real));
+        for (int64_t c = 0, left = at->channels.count; c < z.n; c += LANES, left -= LANES)
+            store(rows_after(s->sums, q).data + c,
+                  left > 0 ? load_some((const real *)a->bias + at->channels.first + c, left) : splat(0));
     for (int64_t phase = 0; phase < phase_count(&a->window); phase++) {
         z.term_count = list_terms(job, phase, s->terms);
         if (!z.term_count)

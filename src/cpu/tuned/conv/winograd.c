@@ -179,8 +179,8 @@ static void winograd_task(const void *data, fgi_task task) {
     const cell at = cell_of(&job->conv.plan, task.index);
     const winograd_space s = lay_out(job, part(job->conv.workspace, task.thread));
     const bool wants_result = !job->conv.backward || a->dx, wants_d_weight = job->conv.backward && a->d_weight;
-    const int64_t n = at.channels.count, pitch = s.result.pitch;
-    clear(s.staged, job->stage.size);
+    const int64_t n = round_up(at.channels.count, LANES), pitch = s.result.pitch;
+    clear(s.staged, s.filters - s.staged);
     if (wants_result)
         evaluate_weight(job, at.channels, &s);
     for (int64_t piece = at.begin; piece < at.end;) {
@@ -207,7 +207,7 @@ static void winograd_task(const void *data, fgi_task task) {
     for (int64_t k = 0; wants_d_weight && k < job->depth; k++)
         collect[job->kernel](s.d_weight.data + k * pitch, s.d_weight.steps,
                              d_weight_of(&job->conv, at.range) + last_tap(job, k) + at.channels.first,
-                             reversed_taps(job), n);
+                             reversed_taps(job), at.channels.count);
 }
 
 static stage_axis blocked_axis(const fgi_axis *axis, bool backward) {
