@@ -403,10 +403,12 @@ void dense_conv(fgi_device *device, const conv_job *given) {
     const int64_t inputs = a->window.channels / a->groups, outputs = a->out_channels / a->groups;
     if (job.backward) {
         const int64_t unit = pixels_per_unit(a), grain = taps > 1 ? LINE : PANEL;
-
-        job.plan =
-            plan_grid(device, (grid_request){pixels / unit, a->groups, inputs, WIDEST / taps, grain, 24 / (double)unit,
-                                             4 / (double)taps, (double)(unit * taps * (outputs + 8)) / 8});
+        /* Each range has a part of d_weight, in f32. Beside arrays of bf16 those would set the peak of memory, so there
+         * a range counts for more than its time. */
+        const double range_cost = ROUNDS ? 96 : 24;
+        job.plan = plan_grid(device, (grid_request){pixels / unit, a->groups, inputs, WIDEST / taps, grain,
+                                                    range_cost / (double)unit, 4 / (double)taps,
+                                                    (double)(unit * taps * (outputs + 8)) / 8});
         run_conv(device, &job, lay_out_backward(&job, NULL).size, backward_task);
     } else {
         job.plan = plan_grid(device, (grid_request){pixels, a->groups, outputs, WIDEST, PANEL, 12, 32,
