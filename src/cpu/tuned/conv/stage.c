@@ -20,7 +20,13 @@ stage plan_stage(fgi_device *device, stage_axis h, stage_axis w, int64_t channel
     return s;
 }
 
-band stage_band(const stage *plan, const source *from, slice channels, int64_t piece, int64_t end, real *to) {
+band band_at(const stage *plan, int64_t piece, int64_t end) {
+    const int64_t image = piece / plan->image_pieces, row = piece % plan->image_pieces * plan->piece_rows;
+    const int64_t pieces = lesser(plan->band_pieces, end - piece), rows = lesser(plan->piece_rows, plan->h.out - row);
+    return (band){(image * plan->h.out + row) * plan->w.out, pieces * rows * plan->w.out, pieces};
+}
+
+void stage_band(const stage *plan, const source *from, slice channels, int64_t piece, int64_t end, real *to) {
     const stage_axis *h = &plan->h, *w = &plan->w;
     const int64_t image = piece / plan->image_pieces, row = piece % plan->image_pieces * plan->piece_rows;
     const int64_t pieces = lesser(plan->band_pieces, end - piece), rows = lesser(plan->piece_rows, h->out - row);
@@ -38,5 +44,4 @@ band stage_band(const stage *plan, const source *from, slice channels, int64_t p
                         to + i * plan->piece_pitch + (y + h->offset - top) * plan->row_pitch +
                             (first_x + w->offset) * plan->pitch,
                         plan->pitch);
-    return (band){(image * h->out + row) * w->out, pieces * rows * w->out, pieces};
 }

@@ -41,10 +41,13 @@ static inline int64_t input_from(const stage_axis *axis, int64_t place) {
 }
 
 #define plan_stage TUNED(plan_stage)
+#define band_at TUNED(band_at)
 #define stage_band TUNED(stage_band)
 /* Bands of about this many outputs, for pixels of up to this many channels. The spacing must be 1. */
 stage plan_stage(fgi_device *device, stage_axis h, stage_axis w, int64_t channels, int64_t outputs);
-/* Stages the band that starts at piece, and stops before end. `to` must start out as zeros. */
-band stage_band(const stage *plan, const source *from, slice channels, int64_t piece, int64_t end, real *to);
+/* The band that starts at piece, and stops before end */
+band band_at(const stage *plan, int64_t piece, int64_t end);
+/* Stages it. `to` must start out as zeros. */
+void stage_band(const stage *plan, const source *from, slice channels, int64_t piece, int64_t end, real *to);
 
 #endif
