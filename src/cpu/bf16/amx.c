@@ -28,7 +28,6 @@ static const struct {
     } while (0)
 #define ZERO(sums, left, right, offset) ZERO_TILE(sums)
 #define LOAD(sums, left, right, offset) LOAD_TILE(sums, c + (offset), c_pitch)
-#define DOT(sums, left, right, offset) DOT_TILES(sums, left, right)
 #define STORE(sums, left, right, offset) STORE_TILE(sums, c + (offset), c_pitch)
 
 static void multiply_square(const fgi_pair_product *p, int64_t i, int64_t j) {
@@ -45,11 +44,17 @@ static void multiply_square(const fgi_pair_product *p, int64_t i, int64_t j) {
         for (int64_t k = 0; k < p->k; k += FGI_UNIT_DEPTH) {
             LOAD_TILE(4, a + k, a_pitch);
             LOAD_TILE(6, b + k * SIDE, B_PITCH);
-            if (wide)
+            DOT_TILES(0, 4, 6);
+            if (wide) {
                 LOAD_TILE(7, b + k * SIDE + b_panel, B_PITCH);
-            if (tall)
+                DOT_TILES(1, 4, 7);
+            }
+            if (tall) {
                 LOAD_TILE(5, a + k + SIDE * a_pitch, a_pitch);
-            EACH_QUARTER(DOT);
+                DOT_TILES(2, 5, 6);
+            }
+            if (tall && wide)
+                DOT_TILES(3, 5, 7);
         }
     }
     EACH_QUARTER(STORE);
@@ -61,9 +66,12 @@ static void multiply(const fgi_pair_product *p) {
     CONFIGURE_TILES(&configuration);
     for (int64_t j = 0; j < p->n; j += SQUARE)
         for (int64_t i = 0; i < p->m; i += SQUARE)
-            multiply_square(p, i, j);
+            for (int64_t index = 0; index < fgi_sum_count(p); index++) {
+                const fgi_pair_product sum = fgi_sum_at(p, index);
+                multiply_square(&sum, i, j);
+            }
     RELEASE_TILES();
 }
 
-/* Its peak is 16, which needs every operand in the first-level cache. */
+/* Its peak is 16. On a Xeon, with the operands in the second-level cache, it is about half of that. */
 UNIT(amx, multiply, FGI_UNIT_DEPTH, 8);

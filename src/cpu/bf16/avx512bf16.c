@@ -32,11 +32,14 @@ INLINE void multiply_block(const fgi_pair_product *p, int64_t i, int64_t j, int 
 /* Two panels of b stay in cache while a streams past. */
 static void multiply(const fgi_pair_product *p) {
     for (int64_t j = 0; j < p->n; j += (int64_t)MOST_PANELS * FGI_UNIT_SIDE)
-        for (int64_t i = 0; i < p->m; i += ROWS)
-            if (p->n - j > FGI_UNIT_SIDE)
-                multiply_block(p, i, j, MOST_PANELS);
-            else
-                multiply_block(p, i, j, 1);
+        for (int64_t index = 0; index < fgi_sum_count(p); index++) {
+            const fgi_pair_product sum = fgi_sum_at(p, index);
+            for (int64_t i = 0; i < p->m; i += ROWS)
+                if (p->n - j > FGI_UNIT_SIDE)
+                    multiply_block(&sum, i, j, MOST_PANELS);
+                else
+                    multiply_block(&sum, i, j, 1);
+        }
 }
 
 UNIT(avx512bf16, multiply, 2, 2);

@@ -9,12 +9,13 @@
 /* Sizes are multiples of these: a vector or a tile row has 16 sums, or 32 bf16 values. */
 enum { FGI_UNIT_SIDE = 16, FGI_UNIT_DEPTH = 32 };
 
-/* Where a term of a product has its operands, in elements from a and from b. A convolution has one for each tap. */
+/* Where a term of a product has its operands, in elements from a, b and c. A convolution has one for each tap. */
 typedef struct {
-    int64_t a, b;
+    int64_t a, b, c;
 } fgi_term;
 
-/* c [m, n] = the sum over the terms of a [m, k] * b [k, n], plus c itself if `adds`.
+/* c [m, n] = the sum over the terms of a [m, k] * b [k, n], plus c itself if `adds`. With `apart`, the terms are
+ * not added up: each goes to a c of its own.
  *
  * m and n are multiples of FGI_UNIT_SIDE. A unit may go on from k to the next multiple of FGI_UNIT_DEPTH, so there b
  * must hold zeros, and a must hold numbers.
@@ -28,8 +29,20 @@ typedef struct {
     int64_t term_count;
     float *c;
     int64_t c_pitch;
-    bool adds;
+    bool adds, apart;
 } fgi_pair_product;
+
+/* A product makes one sum, or one for each term that is apart. */
+static inline int64_t fgi_sum_count(const fgi_pair_product *p) {
+    return p->apart ? p->term_count : 1;
+}
+
+static inline fgi_pair_product fgi_sum_at(const fgi_pair_product *p, int64_t index) {
+    fgi_pair_product sum = *p;
+    if (p->apart)
+        sum.terms += index, sum.term_count = 1, sum.c += sum.terms->c;
+    return sum;
+}
 
 typedef struct {
     const char *name; /* for FG_CPU_ISA */

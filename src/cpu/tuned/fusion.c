@@ -130,12 +130,31 @@ void write_pixels(const source *s, run pixels, stored *array, bool split) {
 #ifdef FGI_BF16
 /* A value goes up if the bits that bf16 drops, as a fraction, and its pixel's own fraction add up to 1 or more. Those
  * of adjacent pixels step by the golden ratio, which spreads them evenly. */
-void dither_rows(patch rows, int64_t first, int64_t count, int64_t channels) {
-    for (int64_t p = 0; p < count; p++, rows.data += rows.pitch) {
-        const vec_bits fraction = ((uint32_t)(first + p) * 0x9E3779B9u >> 16) + (vec_bits){0};
-        for (int64_t c = 0; c < channels; c += LANES)
-            store(rows.data + c, (vec)(carried(load(rows.data + c), fraction) & 0xFFFF0000));
+static void dither(source s, run pixels, slice channels, stored *to, int64_t pitch) {
+    for (int64_t p = 0, pixel = pixels.first; p < pixels.count; p++, pixel += pixels.step, to += pitch) {
+        const vec_bits fraction = ((uint32_t)pixel * 0x9E3779B9u >> 16) + (vec_bits){0};
+        for (int64_t c = 0; c < channels.count; c += LANES) {
+            const int64_t i = pixel * s.channels + channels.first + c, count = channels.count - c;
+            prefetch(s.x + i, s.lead);
+            prefetch(s.addend + i, s.lead);
+            vec sum = apply(affine_at(&s, channels.first + c, count), load_some(s.x + i, count));
+            sum += load_some(s.addend + i, count);
+            if (s.factor)
+                sum *= load_some(s.factor + channels.first + c, count);
+            store_upper_halves(to + c, carried(sum, fraction), count);
+        }
     }
+}
+
+void round_pixels(const source *s, run pixels, slice channels, stored *to, int64_t pitch) {
+    if (s->addend)
+        dither(*s, pixels, channels, to, pitch);
+    else if (s->scale)
+        read_rows(s, pixels, channels, to, pitch, EXACT);
+    else
+        for (int64_t p = 0; p < pixels.count; p++)
+            memmove(to + p * pitch, s->x + (pixels.first + p * pixels.step) * s->channels + channels.first,
+                    (size_t)channels.count * sizeof *to);
 }
 #endif
 

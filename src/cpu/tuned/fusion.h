@@ -85,7 +85,7 @@ INLINE vec clamped(const source *s, vec u) {
 #define read_smooth TUNED(read_smooth)
 #define write_smooth TUNED(write_smooth)
 #define write_pixels TUNED(write_pixels)
-#define dither_rows TUNED(dither_rows)
+#define round_pixels TUNED(round_pixels)
 #define new_tally TUNED(new_tally)
 #define measure TUNED(measure)
 #define finish_moments TUNED(finish_moments)
@@ -106,9 +106,9 @@ void write_smooth(const source *s, run pixels, slice channels, stored *to, int64
 /* Adjacent pixels, with all channels, to their own place in an array like x; with `split`, as NCReLU's two halves.
  * For up to SUMMED_PIXELS pixels, that array may be the source's addend. */
 void write_pixels(const source *s, run pixels, stored *array, bool split);
-/* Rounds the rows of a workspace, which hold the pixels from first on, up or down to bf16, so that the errors cancel
- * over adjacent pixels. z's total gradient needs that before it is stored (kernels/norm.h). */
-void dither_rows(patch rows, int64_t first, int64_t count, int64_t channels);
+/* To rows of bf16. A source with an addend must be z's total gradient, which is rounded up or down so that the errors
+ * cancel over adjacent pixels (kernels/norm.h). */
+void round_pixels(const source *s, run pixels, slice channels, stored *to, int64_t pitch);
 
 bool new_tally(fgi_device *device, tally *t, bool wanted, int64_t ranges, int64_t channels);
 /* Adds count pixels of z, from first on, to the moments of a cell. */

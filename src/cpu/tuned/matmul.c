@@ -61,7 +61,7 @@ static void multiply(const matmul_job *job, int thread, const product *p) {
         pack_left(a, left_pitch(p->k), p->a, p->m, p->k);
         job->unit->multiply(&(fgi_pair_product){
             whole_tiles(p->m), whole_tiles(p->n), p->k, a, (const stored *)part(job->packed_b, thread),
-            left_pitch(p->k), panel_size(p->k), &(fgi_term){0}, 1, p->c, p->c_pitch, p->start != NULL});
+            left_pitch(p->k), panel_size(p->k), &(fgi_term){0}, 1, p->c, p->c_pitch, .adds = p->start != NULL});
         return;
     }
 #endif

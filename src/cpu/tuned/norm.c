@@ -76,13 +76,8 @@ static void total_gradient_task(const void *job, fgi_task task) {
 #ifdef FGI_BF16
     const norm_job *j = job;
     const int64_t channels = j->from.channels;
-    const patch values = own_chunk(j, task, VALUES);
-    for (run chunk = {.first = task.begin}; chunk.first < task.end; chunk.first += chunk.count) {
-        chunk = chunk_at(j, chunk.first, task.end);
-        read_pixels(&j->from, chunk, (slice){0, channels}, values.data, values.pitch);
-        dither_rows(values, chunk.first, chunk.count, channels);
-        store_rows(j->to + chunk.first * channels, channels, values, chunk.count, channels, false);
-    }
+    round_pixels(&j->from, (run){task.begin, task.end - task.begin, 1}, (slice){0, channels},
+                 j->to + task.begin * channels, channels);
 #else
     write_task(job, task);
 #endif
@@ -90,10 +85,10 @@ static void total_gradient_task(const void *job, fgi_task task) {
 
 void TUNED(moments_backward)(fgi_device *device, const fgi_moments_args *a) {
     const fgi_split split = fgi_split_work(device, a->rows, 3 * a->channels);
-    norm_job job = {.to = a->dx, .image_pixels = a->rows};
+    norm_job job = {.to = a->dx};
     if (!a->dz && !a->moments.d_mean)
         clear(job.to, a->rows * a->channels);
-    else if (total_gradient_source(device, &job.from, a) && new_chunks(device, &job, split, a->channels))
+    else if (total_gradient_source(device, &job.from, a))
         fgi_run_tasks(split, total_gradient_task, &job);
 }
 

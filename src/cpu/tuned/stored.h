@@ -70,8 +70,7 @@ INLINE vec widen(vec_halves halves) {
 #endif
 }
 
-INLINE vec_halves narrow(vec value) {
-    const vec_bits bits = nearest_bf16(value);
+INLINE vec_halves upper_halves(vec_bits bits) {
 #if LANES == 8
     const __m256i in_each_half = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi64x(0x0F0E0B0A07060302));
     return (vec_halves)_mm256_castsi256_si128(_mm256_permute4x64_epi64(in_each_half, 0x08));
@@ -85,7 +84,7 @@ INLINE vec load_bf16(const stored *from) {
 }
 
 INLINE void store_bf16(stored *to, vec value) {
-    *(vec_halves *)to = narrow(value);
+    *(vec_halves *)to = upper_halves(nearest_bf16(value));
 }
 
 /* AVX2 masks only whole words, so there the last element, which may be half of one, goes by itself. */
@@ -103,8 +102,8 @@ INLINE vec load_some_bf16(const stored *from, int64_t count) {
 #endif
 }
 
-INLINE void store_some_bf16(stored *to, vec value, int64_t count) {
-    const vec_halves halves = narrow(value);
+INLINE void store_upper_halves(stored *to, vec_bits bits, int64_t count) {
+    const vec_halves halves = upper_halves(bits);
     if (__builtin_expect(count >= LANES, 1)) {
         *(vec_halves *)to = halves;
         return;
@@ -119,6 +118,10 @@ INLINE void store_some_bf16(stored *to, vec value, int64_t count) {
         if (lane < count)
             to[lane] = halves[lane];
 #endif
+}
+
+INLINE void store_some_bf16(stored *to, vec value, int64_t count) {
+    store_upper_halves(to, nearest_bf16(value), count);
 }
 
 #define BY_TYPE(pointer, name) _Generic((pointer), stored * : name##_bf16, const stored * : name##_bf16, default : name)

@@ -4,12 +4,15 @@
  * its window's first tap, so every tap reads at a fixed distance, its `shift`, and is one term of a product:
  *     z [q]  = the sum over the taps of  x [q + shift] * weight[tap]^T
  *     dx [q] = the sum over the taps of dz [q - shift] * weight[tap]
- *     d_weight[tap] = the sum over q of dz [q - shift]^T * x [q]
+ *     d_weight[tap]^T = the sum over q of x [q]^T * dz [q - shift]
  * Positions that are padding hold zeros, and their results are dropped. With a stride of 2, x is four such lists, or
  * *phases*: the even and odd rows by the even and odd columns. Each tap reads one of them.
  *
  * A task goes through its rows in bands. The array that the taps shift over is staged for a band, along with the
- * `halo` of positions that the taps reach beyond it. */
+ * `halo` of positions that the taps reach beyond it.
+ *
+ * A first layer has too few channels to fill a tile. But a row of its window is one run of x, which can stand for the
+ * channels of a pixel: so it is *unfolded*, as it is read, into a convolution whose window is one tap wide. */
 #include "conv.h"
 #include "cpu/tuned/pairs.h"
 
@@ -20,8 +23,9 @@ enum { MOST_STAGED = 1 << 18, MOST_WEIGHTS = 1 << 18 }; /* elements, for the sec
 typedef struct {
     conv_job conv;
     const fgi_bf16_unit *unit;
-    bool pointwise;        /* then each pixel is a row of one position */
-    int64_t height, width; /* of an image, in positions */
+    const fgi_axis *unfolded; /* the width of x as it is in memory, or NULL */
+    bool pointwise;           /* then each pixel is a row of one position */
+    int64_t height, width;    /* of an image, in positions */
     int64_t rows, halo, band_rows;
     int64_t taps, depth; /* depth: the channels that the result sums over */
     stored *weight;      /* a right operand [taps * whole_depth(depth), the result's channels] for each group */
@@ -97,16 +101,36 @@ typedef struct {
     for (int64_t q = (of).first; ((pixels) = next_run(job, (of).plane, &q, (of).first + (of).count)).count;            \
          q += (pixels).count) // NOLINT(*-macro-parentheses)
 
-/* Reads a stretch of x with its norm, or of z's total gradient. */
-static void read_stretch(const implicit_job *job, const source *from, stretch of, slice channels, patch to) {
+/* Pixel p of an unfolded x is the row of taps of output p. */
+static void read_unfolded(const implicit_job *job, run pixels, slice channels, patch to) {
+    const fgi_axis *w = job->unfolded;
+    const int64_t depth = job->conv.x.channels, length = w->in * depth;
+    int64_t row = pixels.first / w->out, column = pixels.first % w->out;
+    for (int64_t p = 0; p < pixels.count; p++, to.data += to.pitch) {
+        const stored *x = job->conv.x.x + row * length;
+        const int64_t first = (column * w->stride - w->padding) * depth + channels.first;
+        if (first >= 0 && first + channels.count <= length)
+            for (int64_t c = 0; c < channels.count; c += LANES)
+                store(to.data + c, load_some(x + first + c, channels.count - c));
+        else
+            for (int64_t c = 0; c < channels.count; c++)
+                to.data[c] = first + c >= 0 && first + c < length ? real_of(x[first + c]) : 0;
+        if (++column == w->out)
+            row++, column = 0;
+    }
+}
+
+/* Reads a stretch of x with its norm. */
+static void read_stretch(const implicit_job *job, stretch of, slice channels, patch to) {
     int64_t done = 0;
     run pixels;
     FOR_RUNS(pixels, q, job, of) {
         clear_rows(rows_after(to, done).data, q - of.first - done, to.pitch, channels.count);
         const patch rows = rows_after(to, q - of.first);
-        read_pixels(from, pixels, channels, rows.data, rows.pitch);
-        if (from->addend)
-            dither_rows(rows, pixels.first, pixels.count, channels.count);
+        if (job->unfolded)
+            read_unfolded(job, pixels, channels, rows);
+        else
+            read_pixels(&job->conv.x, pixels, channels, rows.data, rows.pitch);
         done = q - of.first + pixels.count;
     }
     clear_rows(rows_after(to, done).data, of.count - done, to.pitch, channels.count);
@@ -141,12 +165,16 @@ static int64_t staged_row(const implicit_job *job, int64_t tap) {
     return job->conv.backward ? job->halo - tap_shift(job, tap) : tap_shift(job, tap);
 }
 
-/* Lists a term for each tap of a phase, and returns their number. */
-static int64_t list_terms(const implicit_job *job, int64_t phase, fgi_term *terms) {
+/* Lists a term for each tap of a phase, and returns their number. A term is its staged row times by_row, plus its tap
+ * times by_tap. */
+static int64_t list_terms(const implicit_job *job, int64_t phase, fgi_term by_row, fgi_term by_tap, fgi_term *terms) {
     int64_t count = 0;
-    for (int64_t tap = 0; tap < job->taps; tap++)
+    for (int64_t tap = 0; tap < job->taps; tap++) {
+        const int64_t row = staged_row(job, tap);
         if (tap_phase(&job->conv.args->window, tap) == phase)
-            terms[count++] = (fgi_term){staged_row(job, tap) * left_pitch(job->depth), tap * panel_size(job->depth)};
+            terms[count++] = (fgi_term){row * by_row.a + tap * by_tap.a, row * by_row.b + tap * by_tap.b,
+                                        row * by_row.c + tap * by_tap.c};
+    }
     return count;
 }
 
@@ -170,12 +198,13 @@ static void pack_weight_task(const void *data, fgi_task task) {
 
 typedef struct {
     real *piece;
-    stored *staged, *transposed; /* left operands: [positions, depth], and in backward [depth, positions] too */
-    stored *paired_x;            /* backward: a right operand [positions, slice] */
-    patch sums, pixels;          /* the result by position, and by pixel */
-    patch x, slopes, d_weight;   /* backward; d_weight is [depth, taps, slice] */
+    stored *staged;            /* a left operand [positions, depth] */
+    stored *paired_dz;         /* backward: the same as a right operand */
+    stored *transposed_x;      /* and a left operand [slice, positions] */
+    patch sums, pixels;        /* the result by position, and by pixel */
+    patch x, slopes, d_weight; /* backward; d_weight is [taps, slice, depth] */
     fgi_term *terms;
-    int64_t transposed_pitch, size;
+    int64_t staged_size, dz_panel, transposed_pitch, size;
 } implicit_space;
 
 static stored *carve_stored(carver *space, int64_t count) {
@@ -191,18 +220,20 @@ static implicit_space lay_out(const implicit_job *job, real *workspace) {
     const int64_t positions = whole_depth(job->band_rows * job->width), staged = whole_depth(positions + job->halo);
     const int64_t width = whole_tiles(conv->plan.width), pitch = pitch_for(width);
     const int64_t pixels = job->pointwise ? 0 : positions * (conv->backward ? phase_count(&conv->args->window) : 1);
-    const int64_t outputs = conv->backward && conv->args->d_weight ? whole_tiles(job->depth) : 0;
+    const bool has_d_weight = conv->backward && conv->args->d_weight;
     carver space = {workspace, 0};
-    implicit_space s = {.transposed_pitch = left_pitch(staged)};
+    implicit_space s = {.staged_size = staged * left_pitch(job->depth),
+                        .dz_panel = ((positions / 2 + job->halo) | 1) * FGI_UNIT_DEPTH,
+                        .transposed_pitch = left_pitch(positions)};
     s.piece = carve(&space, (int64_t)PIECE * PIECE_PITCH);
-    s.staged = carve_stored(&space, staged * left_pitch(job->depth));
-    s.transposed = carve_stored(&space, outputs * s.transposed_pitch);
-    s.paired_x = carve_stored(&space, outputs ? positions * width : 0);
+    s.staged = carve_stored(&space, s.staged_size);
+    s.paired_dz = carve_stored(&space, has_d_weight ? divide_up(job->depth, FGI_UNIT_SIDE) * s.dz_panel : 0);
+    s.transposed_x = carve_stored(&space, has_d_weight ? width * s.transposed_pitch : 0);
     s.sums = carve_patch(&space, positions, pitch);
     s.pixels = carve_patch(&space, pixels, pitch);
     s.x = carve_patch(&space, needs_values(conv) ? positions : 0, pitch);
     s.slopes = carve_patch(&space, needs_values_and_slopes(conv) ? positions : 0, pitch);
-    s.d_weight = carve_patch(&space, outputs, pitch_for(job->taps * width));
+    s.d_weight = carve_patch(&space, has_d_weight ? job->taps * width : 0, pitch_for(whole_tiles(job->depth)));
     s.terms = (fgi_term *)carve(&space, job->taps * (int64_t)(sizeof(fgi_term) / sizeof(real)));
     s.size = space.used;
     return s;
@@ -210,40 +241,52 @@ static implicit_space lay_out(const implicit_job *job, real *workspace) {
 
 /* Stages a stretch of x, or in backward of dz, with all of a group's channels. */
 static void stage_stretch(const implicit_job *job, const cell *at, stretch of, const implicit_space *s) {
-    const conv_job *conv = &job->conv;
-    const fgi_conv_args *a = conv->args;
+    const int64_t pitch = left_pitch(job->depth);
+    int64_t done = 0;
+    run pixels;
+    FOR_RUNS(pixels, q, job, of) {
+        clear(s->staged + done * pitch, (q - of.first - done) * pitch);
+        round_pixels(job->conv.backward ? &job->conv.dz : &job->conv.x, pixels,
+                     (slice){at->group * job->depth, job->depth}, s->staged + (q - of.first) * pitch, pitch);
+        done = q - of.first + pixels.count;
+    }
+    clear(s->staged + done * pitch, (of.count - done) * pitch);
+}
+
+/* The same for an x that is unfolded or has a gate, which goes through f32 a piece at a time. */
+static void stage_in_pieces(const implicit_job *job, const cell *at, stretch of, const implicit_space *s) {
+    const fgi_gate *gate = &job->conv.args->gate;
     const int64_t pitch = left_pitch(job->depth);
     const patch piece = {s->piece, PIECE_PITCH};
     for (int64_t q = 0; q < of.count; q += PIECE)
         for (int64_t c = 0; c < job->depth; c += PIECE_CHANNELS) {
             const slice channels = {at->group * job->depth + c, lesser(PIECE_CHANNELS, job->depth - c)};
             const stretch some = {of.plane, of.first + q, lesser(PIECE, of.count - q)};
-            read_stretch(job, conv->backward ? &conv->dz : &conv->x, some, channels, piece);
-            if (!conv->backward && a->gate.values)
-                apply_gate(&a->gate, job->depth, channels, some.first, some.count, piece, piece);
-            if (!conv->backward || a->dx)
-                pack_left(s->staged + q * pitch + c, pitch, (strided){piece.data, piece.pitch, 1}, some.count,
-                          channels.count);
-            if (conv->backward && a->d_weight)
-                pack_left(s->transposed + c * s->transposed_pitch + q, s->transposed_pitch,
-                          (strided){piece.data, 1, piece.pitch}, channels.count, some.count);
+            read_stretch(job, some, channels, piece);
+            if (gate->values)
+                apply_gate(gate, job->depth, channels, some.first, some.count, piece, piece);
+            store_rows(s->staged + q * pitch + c, pitch, piece, some.count, channels.count, false);
         }
 }
 
-/* The product of the staged band and a cell's weights, with no terms yet */
-static fgi_pair_product result_product(const implicit_job *job, const cell *at, const implicit_space *s,
-                                       int64_t count) {
+/* The product of the staged band and a cell's weights, over the taps of a phase */
+static fgi_pair_product result_product(const implicit_job *job, const cell *at, const implicit_space *s, int64_t count,
+                                       int64_t phase) {
     const int64_t panel = at->channels.first % job->conv.plan.channels / FGI_UNIT_SIDE;
-    return (fgi_pair_product){whole_tiles(count),
-                              whole_tiles(at->channels.count),
-                              job->depth,
-                              s->staged,
-                              job->weight + at->group * job->group_weights + panel * job->weight_panel,
-                              left_pitch(job->depth),
-                              job->weight_panel,
-                              s->terms,
-                              .c = s->sums.data,
-                              .c_pitch = s->sums.pitch};
+    const int64_t pitch = left_pitch(job->depth);
+    return (fgi_pair_product){
+        .m = whole_tiles(count),
+        .n = whole_tiles(at->channels.count),
+        .k = job->depth,
+        .a = s->staged,
+        .a_pitch = pitch,
+        .b = job->weight + at->group * job->group_weights + panel * job->weight_panel,
+        .b_panel = job->weight_panel,
+        .terms = s->terms,
+        .term_count = list_terms(job, phase, (fgi_term){.a = pitch}, (fgi_term){.b = panel_size(job->depth)}, s->terms),
+        .c = s->sums.data,
+        .c_pitch = s->sums.pitch,
+    };
 }
 
 /* ---- Forward ---- */
@@ -251,19 +294,18 @@ static fgi_pair_product result_product(const implicit_job *job, const cell *at, 
 static void forward_band(const implicit_job *job, const cell *at, const implicit_space *s, int64_t row, int64_t end) {
     const fgi_conv_args *a = job->conv.args;
     const stretch band = {output_plane(&a->window), row * job->width, (end - row) * job->width};
-    fgi_pair_product z = result_product(job, at, s, band.count);
-    z.adds = a->bias != NULL;
-    for (int64_t q = 0; a->bias && q < z.m; q++)
-        for (int64_t c = 0, left = at->channels.count; c < z.n; c += LANES, left -= LANES)
+    for (int64_t q = 0; a->bias && q < whole_tiles(band.count); q++)
+        for (int64_t c = 0, left = at->channels.count; c < whole_tiles(at->channels.count); c += LANES, left -= LANES)
             store(rows_after(s->sums, q).data + c,
                   left > 0 ? load_some((const real *)a->bias + at->channels.first + c, left) : splat(0));
     for (int64_t phase = 0; phase < phase_count(&a->window); phase++) {
-        z.term_count = list_terms(job, phase, s->terms);
+        fgi_pair_product z = result_product(job, at, s, band.count, phase);
         if (!z.term_count)
             continue;
-        stage_stretch(job, at, (stretch){input_plane(&a->window, phase), band.first, band.count + job->halo}, s);
+        const stretch x = {input_plane(&a->window, phase), band.first, band.count + job->halo};
+        (job->unfolded || a->gate.values ? stage_in_pieces : stage_stretch)(job, at, x, s);
+        z.adds = a->bias || phase > 0; /* the first tap is in phase 0 */
         job->unit->multiply(&z);
-        z.adds = true;
     }
     const int64_t first = first_pixel(job, band.plane, row);
     if (!job->pointwise)
@@ -278,18 +320,27 @@ static void forward_band(const implicit_job *job, const cell *at, const implicit
 static void add_to_d_weight(const implicit_job *job, const cell *at, const implicit_space *s, stretch band,
                             int64_t phase) {
     const fgi_conv_args *a = job->conv.args;
-    const int64_t channels = at->channels.count;
+    const int64_t width = whole_tiles(at->channels.count);
     const patch x = a->gate.values ? s->sums : s->x; /* the sums are not begun yet */
     if (a->gate.values)
         apply_gate(&a->gate, a->window.channels, at->channels, band.first, band.count, s->x, x);
-    pack_right(s->paired_x, panel_size(band.count), (strided){x.data, x.pitch, 1}, band.count, channels);
-    for (int64_t tap = 0; tap < job->taps; tap++)
-        if (tap_phase(&a->window, tap) == phase)
-            job->unit->multiply(&(fgi_pair_product){whole_tiles(job->depth), whole_tiles(channels), band.count,
-                                                    s->transposed, s->paired_x, s->transposed_pitch,
-                                                    panel_size(band.count), &(fgi_term){staged_row(job, tap), 0}, 1,
-                                                    s->d_weight.data + tap * whole_tiles(channels), s->d_weight.pitch,
-                                                    band.first > at->begin * job->width});
+    pair_halves_left(s->transposed_x, s->transposed_pitch, x, band.count, at->channels.count);
+    const fgi_term by_row = {.b = FGI_UNIT_DEPTH}, by_tap = {.c = width * s->d_weight.pitch};
+    job->unit->multiply(&(fgi_pair_product){
+        .m = width,
+        .n = whole_tiles(job->depth),
+        .k = whole_depth(band.count),
+        .a = s->transposed_x,
+        .a_pitch = s->transposed_pitch,
+        .b = s->paired_dz,
+        .b_panel = s->dz_panel,
+        .terms = s->terms,
+        .term_count = list_terms(job, phase, by_row, by_tap, s->terms),
+        .c = s->d_weight.data,
+        .c_pitch = s->d_weight.pitch,
+        .adds = band.first > at->begin * job->width,
+        .apart = true,
+    });
 }
 
 static void backward_band(const implicit_job *job, const cell *at, const implicit_space *s, int64_t row, int64_t end) {
@@ -299,18 +350,21 @@ static void backward_band(const implicit_job *job, const cell *at, const implici
     const int64_t first = first_pixel(job, band.plane, row), count = first_pixel(job, band.plane, end) - first;
     const slopes kept = {job->pointwise && needs_values_and_slopes(conv) ? s->slopes.data : NULL, s->slopes.pitch};
     /* d_weight multiplies up to a whole depth of positions by zeros of x, so those must hold numbers too. */
-    stage_stretch(job, at,
-                  (stretch){output_plane(&a->window), band.first - job->halo, whole_depth(band.count) + job->halo}, s);
-    fgi_pair_product dx = result_product(job, at, s, band.count);
+    const int64_t half = whole_depth(band.count) / 2;
+    stage_stretch(job, at, (stretch){output_plane(&a->window), band.first - job->halo, 2 * half + job->halo}, s);
+    if (a->d_weight)
+        pair_halves_right(s->paired_dz, s->dz_panel, s->staged, left_pitch(job->depth), half, half + job->halo,
+                          job->depth);
     for (int64_t phase = 0; phase < phase_count(&a->window); phase++) {
+        const bool has_taps = list_terms(job, phase, (fgi_term){0}, (fgi_term){0}, s->terms) > 0;
         band.plane = input_plane(&a->window, phase);
-        dx.term_count = list_terms(job, phase, s->terms);
         if (kept.data)
             read_smooth(&conv->x, (run){first, count, 1}, at->channels, s->x.data, s->x.pitch, kept);
-        else if (dx.term_count && needs_values(conv))
-            read_stretch(job, &conv->x, band, at->channels, s->x);
-        if (dx.term_count && a->d_weight)
+        else if (has_taps && needs_values(conv))
+            read_stretch(job, band, at->channels, s->x);
+        if (has_taps && a->d_weight)
             add_to_d_weight(job, at, s, band, phase);
+        const fgi_pair_product dx = result_product(job, at, s, band.count, phase);
         if (a->dx)
             job->unit->multiply(&dx); /* with no terms, it writes zeros */
         if (a->dx && !job->pointwise)
@@ -327,6 +381,7 @@ static void implicit_task(const void *data, fgi_task task) {
     const conv_job *conv = &job->conv;
     const cell at = cell_of(&conv->plan, task.index);
     const implicit_space s = lay_out(job, part(conv->workspace, task.thread));
+    clear(s.staged, s.staged_size); /* for the padding of its channels */
     for (int64_t row = at.begin, end; row < at.end; row = end) {
         end = lesser(row + job->band_rows, at.end);
         (conv->backward ? backward_band : forward_band)(job, &at, &s, row, end);
@@ -335,18 +390,52 @@ static void implicit_task(const void *data, fgi_task task) {
         return;
     const int64_t inputs = conv->plan.channels;
     real *to = d_weight_of(conv, at.range) + at.group * job->depth * job->taps * inputs + at.channels.first % inputs;
-    for (int64_t o = 0; o < job->depth; o++)
-        for (int64_t tap = 0; tap < job->taps; tap++, to += inputs)
-            memcpy(to, rows_after(s.d_weight, o).data + tap * whole_tiles(at.channels.count),
-                   (size_t)at.channels.count * sizeof(real));
+    for (int64_t tap = 0; tap < job->taps; tap++)
+        copy_matrix((patch){to + tap * inputs, job->taps * inputs},
+                    (strided){rows_after(s.d_weight, tap * whole_tiles(at.channels.count)).data, 1, s.d_weight.pitch},
+                    job->depth, at.channels.count);
 }
 
 /* ---- Planning ---- */
 
+/* The arguments with x unfolded, if that is possible and pays; otherwise as they are. Forward needs a row of taps
+ * that fills half a tile, or dense.c is faster. */
+static fgi_conv_args unfold(const conv_job *job) {
+    fgi_conv_args a = *job->args;
+    const fgi_axis w = a.window.w;
+    if (a.groups > 1 || a.window.channels >= FGI_UNIT_SIDE || w.kernel == 1 || w.dilation > 1 || a.norm.mean ||
+        (job->backward ? a.dx != NULL : a.window.channels * w.kernel <= FGI_UNIT_SIDE))
+        return a;
+    a.window.channels *= w.kernel;
+    a.window.w = (fgi_axis){.in = w.out, .out = w.out, .kernel = 1, .stride = 1, .dilation = 1};
+    return a;
+}
+
+typedef struct {
+    const source *from;
+    stored *to;
+} rounding_job;
+
+static void rounding_task(const void *data, fgi_task task) {
+    const rounding_job *job = data;
+    const int64_t channels = job->from->channels;
+    round_pixels(job->from, (run){task.begin, task.end - task.begin, 1}, (slice){0, channels},
+                 job->to + task.begin * channels, channels);
+}
+
+/* Every slice stages all the channels. So with several, the source is worked out once, into an array that replaces it.
+ * False if there was no memory. */
+static bool round_beforehand(fgi_device *device, source *from, int64_t pixels) {
+    stored *rounded = new_array(device, pixels * from->channels);
+    if (rounded)
+        fgi_parallel(device, pixels, 2 * from->channels, rounding_task, &(rounding_job){from, rounded});
+    return rounded && normed_source(device, from, rounded, from->channels, &(fgi_norm){0});
+}
+
 /* The unit also multiplies the padding, of the positions and of the channels, and must still save a quarter of the
  * time. Winograd's method, which only f32 is precise enough for, saves about two thirds. */
 bool suits_implicit(const conv_job *job, const fgi_bf16_unit *unit) {
-    const fgi_conv_args *a = job->args;
+    const fgi_conv_args unfolded = unfold(job), *a = &unfolded;
     const fgi_axis *h = &a->window.h, *w = &a->window.w;
     if (!unit || phase_count(&a->window) > MOST_PHASES)
         return false;
@@ -354,15 +443,17 @@ bool suits_implicit(const conv_job *job, const fgi_bf16_unit *unit) {
     const int64_t summed = job->backward ? outputs : inputs, kept = job->backward ? inputs : outputs;
     const double padded = (double)(positions_along(h) * positions_along(w)) / (double)(h->out * w->out) *
                           (double)(round_up(summed, unit->depth) * whole_tiles(kept)) / (double)(inputs * outputs);
-    return padded / unit->speedup <= (suits_winograd(a) ? 1.0 / 3 : 0.75);
+    return padded / unit->speedup <= (suits_winograd(job->args) ? 1.0 / 3 : 0.75);
 }
 
 void implicit_conv(fgi_device *device, const conv_job *given, const fgi_bf16_unit *unit) {
-    const fgi_conv_args *a = given->args;
+    const fgi_conv_args unfolded = unfold(given), *a = &unfolded;
     const fgi_window *window = &a->window;
     const bool backward = given->backward;
     const int64_t inputs = window->channels / a->groups, outputs = a->out_channels / a->groups;
-    implicit_job job = {*given, unit, fgi_is_pointwise(window), .taps = tap_count(window)};
+    implicit_job job = {*given, unit, .pointwise = fgi_is_pointwise(window), .taps = tap_count(window)};
+    job.conv.args = a;
+    job.unfolded = window->channels > given->x.channels ? &given->args->window.w : NULL;
     job.height = job.pointwise ? 1 : positions_along(&window->h);
     job.width = job.pointwise ? 1 : positions_along(&window->w);
     job.rows = job.pointwise ? fgi_pixels_in(window) : window->batch * job.height;
@@ -389,7 +480,10 @@ void implicit_conv(fgi_device *device, const conv_job *given, const fgi_bf16_uni
     job.group_weights = panel_count / a->groups * job.weight_panel;
     const bool wants_result = !backward || a->dx;
     job.weight = new_array(device, panel_count * job.weight_panel);
-    if (!job.weight)
+    source *staged = backward ? &job.conv.dz : &job.conv.x;
+    const int64_t pixels = backward ? fgi_pixels_out(window) : fgi_pixels_in(window);
+    const bool rounds_first = staged->scale && job.conv.plan.slices > 2 && (backward || !a->gate.values);
+    if (!job.weight || (rounds_first && !round_beforehand(device, staged, pixels)))
         return;
     if (wants_result)
         fgi_parallel(device, panel_count, 2 * job.weight_panel, pack_weight_task, &job);
