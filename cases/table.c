@@ -355,6 +355,13 @@ static const char *const layers[] = {
     "chain x=2,32,41,50 out=16 kernel=2,3 stride=5,4 padding=1,2 dilation=3,1 norm relu twice",
     "chain x=3,32,1,700 out=32 groups=2 kernel=1,4 stride=1,3 padding=0,5 dilation=1,2 twice measure",
     "chain x=130,16,1,1 out=16 kernel=3 stride=2 padding=1 twice",
+    /* Few channels in a long row of taps, which a CPU's bf16 unit reads as one pixel */
+    "conv2d x=2,15,5,23 out=40 kernel=1,7 stride=1,3 padding=0,8 bias constant=0",
+    "conv2d x=3,5,17,3 out=33 kernel=4,6 stride=3,1 padding=2,4 dilation=2,1 constant=0",
+    /* Many weights and few pixels, for which a CPU's threads share Winograd's planes */
+    "chain x=3,150,8,11 out=170 kernel=3 padding=1 norm relu measure twice",
+    "conv2d x=1,170,15,16 out=150 kernel=3 padding=2 dilation=2 bias constant=1",
+    "conv2d x=1,150,9,10 out=170 kernel=5 padding=2 constant=0",
 };
 
 static const char *const layer_convolutions[] = {
