@@ -126,7 +126,7 @@ def chain(c, x, y, gate, norm):
     v = activate(c, u) * (1 if c.has("scaled") else gate)
     if c.has("pool"):
         return v.mean((2, 3), c.has("keep"))
-    z = v if y is None else F.conv2d(v, y, groups=x.shape[1] // y.shape[1], **c.window)
+    z = v if y is None else F.conv2d(v, y, groups=v.shape[1] // y.shape[1], **c.window)
     if c.has("maximum"):
         z = F.max_pool2d(v, *c.pool, c.pair("dilation", [1]), c.has("ceil"))
     if c.has("scaled"):
