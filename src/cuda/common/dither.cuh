@@ -20,7 +20,8 @@ template <class T, int N>
 FGI_DEVICE Pack<T, N> narrow_dithered(Pack<Wide<T>, N> wide, uint32_t row) {
     if constexpr (sizeof(T) == 2) {
         constexpr int dropped = std::is_same_v<T, f16> ? 13 : 16;
-        const uint32_t fraction = row * 0x9e3779b9u >> (32 - dropped);
+        /* A shift by 16 would be merged into each sum below, which could then not merge with its max. */
+        const uint32_t fraction = __byte_perm(row * 0x9e3779b9u, 0, 0x4432) >> (16 - dropped);
         Pack<int, N> bits = bit_cast<Pack<int, N>>(wide);
 #pragma unroll
         for (int i = 0; i < N; i++) {
