@@ -452,6 +452,8 @@ static const char *const large[] = {
     "chain x=8,64,56,56 relu residual shortcut",
     "chain x=5,64,111,112 kernel=3 stride=2 padding=1 maximum norm relu",
     "chain x=41,128,29,28 kernel=2 maximum measure",
+    "chain x=30,40,25,21 out=72 kernel=3 padding=1 norm ncrelu measure",
+    "chain x=45,72,23,14 y=48 out=48 kernel=3 padding=1 norm relu scaled",
     "chain x=11,16,56,55 y=256 out=256 kernel=1 norm relu scaled",
     "chain x=22,128,28,28 y=512 out=512 kernel=1 norm relu scaled",
     "chain x=13,24,56,55 out=144 kernel=1 twice measure",

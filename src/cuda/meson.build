@@ -94,6 +94,7 @@ kernels = [
   'conv/depthwise/forward',
   'conv/fused/backward',
   'conv/fused/forward',
+  'conv/hopper/dense_weight',
   'conv/hopper/gram',
   'conv/hopper/halo',
   'conv/hopper/strided',
@@ -111,8 +112,8 @@ subdir('ops')
 # These apply the table of activations. An exact f32 division would be a call there, for every value; this one is within
 # 2 ulp, and by a constant it is a product.
 with_activations = ['conv/depthwise/backward', 'conv/depthwise/forward', 'conv/fused/backward', 'conv/fused/forward',
-                    'conv/hopper/halo', 'conv/hopper/transposed_backward', 'conv/hopper/wide',
-                    'conv/hopper/wide_weight', 'ops/max_pool', 'ops/norm']
+                    'conv/hopper/dense_weight', 'conv/hopper/halo', 'conv/hopper/transposed_backward',
+                    'conv/hopper/wide', 'conv/hopper/wide_weight', 'ops/max_pool', 'ops/norm']
 private_args = ['-I' + meson.project_source_root() / 'src', '-I' + meson.project_build_root()]
 foreach path : kernels
   name = path.underscorify()

@@ -172,6 +172,29 @@ static void expect_agreement_of_stems(void) {
         expect_agreement("bf16,f16", NULL, cases[i]);
 }
 
+/* Hopper's kernel of d_weight: strips of every width, blocks that start and end inside one, images and channels that
+ * end inside a line, and each thing that it fuses */
+Test(cuda, conv_dense_weight) {
+    static const char *const cases[][2] = {
+        {"conv2d_fused x=29,72,23,19 out=16", "norm relu measure"},
+        {"conv2d_fused x=39,16,29,14 out=24", "norm relu6 bias"},
+        {"conv2d_fused x=61,16,37,9 out=8", "measure constant=0"},
+        {"conv2d_fused x=2115,8,1,3 out=16", ""},
+        {"conv2d_fused x=150,64,15,7 out=8", "norm silu measure"},
+        {"conv2d_fused x=150,8,15,8 out=72", "norm gelu measure"},
+        {"conv2d_fused x=1060,264,2,2 out=16", "norm measure"},
+        {"conv2d_fused x=121,520,1,2 out=840", "norm relu"},
+        {"chain x=31,72,24,17 out=8", "norm ncrelu measure"},
+        {"chain x=31,24,24,17 out=16", "norm gelu twice measure"},
+        {"chain x=31,16,24,17 y=24 out=24", "norm relu scaled"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        char text[CASE_TEXT];
+        snprintf(text, sizeof text, "%s kernel=3 padding=1 %s", cases[i][0], cases[i][1]);
+        expect_agreement("bf16,f16", NULL, text);
+    }
+}
+
 Test(cuda, conv_of_stems) {
     expect_agreement_of_stems();
 }

@@ -87,7 +87,8 @@ static bool is_plain(fgi_conv_method method) {
 
 static bool needs_hopper(fgi_conv_method method) {
     return method == FGI_CONV_WIDE || method == FGI_CONV_WIDE_WEIGHT || method == FGI_CONV_TRANSPOSED ||
-           method == FGI_CONV_GRAM || method == FGI_CONV_STRIDED || method == FGI_CONV_HALO;
+           method == FGI_CONV_GRAM || method == FGI_CONV_STRIDED || method == FGI_CONV_HALO ||
+           method == FGI_CONV_DENSE_WEIGHT;
 }
 
 static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card, const fgi_conv_plan *plan,
@@ -103,7 +104,8 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
     REQUIRE(fgi_is_depthwise(args) == (method == FGI_CONV_SLIDING || method == FGI_CONV_ANY_WINDOW));
     if (is_plain(method)) { /* a wide or halo kernel beside it may have seen to these */
         REQUIRE(!fuses_norm || plan->dx.method == FGI_CONV_WIDE || plan->dx.method == FGI_CONV_HALO);
-        REQUIRE(!args->moments.mean || plan->moments_pass || plan->d_weight.method == FGI_CONV_WIDE_WEIGHT);
+        REQUIRE(!args->moments.mean || plan->moments_pass || plan->d_weight.method == FGI_CONV_WIDE_WEIGHT ||
+                plan->d_weight.method == FGI_CONV_DENSE_WEIGHT);
     }
     REQUIRE(!fuses_gate || method == FGI_CONV_FUSED || method == (backward ? FGI_CONV_TRANSPOSED : FGI_CONV_WIDE));
     if (kernel->adds) { /* the kernel writes the arguments' own dx */
@@ -142,6 +144,11 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
         REQUIRE(kernel->slice <= 64 * fgi_transposed_max_groups(backward, kernel->width / 64));
         REQUIRE(backward ? args->dx && args->d_weight : !smooth);
     }
+    if (method == FGI_CONV_DENSE_WEIGHT) {
+        const fgi_axis h = args->window.h, w = args->window.w;
+        REQUIRE(h.kernel == 3 && w.kernel == 3 && h.stride * w.stride * h.dilation * w.dilation == 1);
+        REQUIRE(h.out == h.in && w.out == w.in && plan->groups == 1 && kernel == &plan->d_weight);
+    }
     if (method == FGI_CONV_GRAM || method == FGI_CONV_STRIDED) {
         REQUIRE(!smooth && !plan->norm_pass && !plan->moments_pass && (!backward || (args->dx && args->d_weight)));
         REQUIRE(kernel->width >= (method == FGI_CONV_GRAM ? plan->in_channels : plan->out_channels));
@@ -154,7 +161,8 @@ static const char *kernel_fault(const fgi_conv_args *args, const fgi_card *card,
     }
     if (needs_hopper(method)) {
         REQUIRE(card->hopper && fg_dtype_size(args->dtype) == 2);
-        REQUIRE(fgi_is_pointwise(&args->window) == (method != FGI_CONV_STRIDED && method != FGI_CONV_HALO));
+        REQUIRE(fgi_is_pointwise(&args->window) ==
+                (method != FGI_CONV_STRIDED && method != FGI_CONV_HALO && method != FGI_CONV_DENSE_WEIGHT));
         REQUIRE(((uintptr_t)args->x % 16 == 0 || (method == FGI_CONV_HALO && plan->norm_pass)) &&
                 args->window.channels % 8 == 0 && args->out_channels % 8 == 0);
         REQUIRE(method != FGI_CONV_WIDE || !backward || kernel->adds == args->norm.adds);
@@ -293,9 +301,9 @@ Test(plan, fits_every_card_on_the_layers_of_networks) {
 /* ---- Some choices ---- */
 
 static void describe(const fgi_conv_plan *plan, bool adds, char *text, size_t size) {
-    static const char *const names[] = {
-        "",      "sliding ", "fused ",      "gram ",     "strided ", "wide ",  "wide-weight ", "transposed ",
-        "halo ", "stem ",    "any-window ", "winograd ", "cudnn ",   "im2col "};
+    static const char *const names[] = {"",      "sliding ",     "fused ",        "gram ",       "strided ",
+                                        "wide ", "wide-weight ", "dense-weight ", "transposed ", "halo ",
+                                        "stem ", "any-window ",  "winograd ",     "cudnn ",      "im2col "};
     snprintf(text, size, "%s%s%s%s%s%s%s", names[plan->z.method], names[plan->dx.method], names[plan->d_weight.method],
              plan->norm_pass ? "+norm " : "", plan->bias_pass ? "+bias " : "", plan->moments_pass ? "+moments " : "",
              adds && !plan->dx.adds ? "+add " : "");
@@ -340,10 +348,13 @@ Test(plan, makes_the_expected_choices) {
          0},
         {A100, FG_BF16, "x=128,128,28,28 out=128 kernel=3 padding=1 norm relu measure", "cudnn +norm +moments",
          "cudnn cudnn +norm +moments", 0},
-        {H100, FG_BF16, "x=128,128,28,28 out=128 kernel=3 padding=1 norm relu measure", "halo", "halo cudnn +moments",
+        {H100, FG_BF16, "x=128,128,28,28 out=128 kernel=3 padding=1 norm relu measure", "halo", "halo dense-weight",
          ADDS},
         {H100, FG_BF16, "x=2000,256,7,7 out=256 kernel=3 padding=1 norm gelu measure", "halo +norm",
-         "halo cudnn +moments", 0},
+         "halo dense-weight", 0},
+        {H100, FG_BF16, "x=256,512,7,7 out=512 kernel=3 padding=1 norm relu measure", "halo",
+         "halo dense-weight +moments", 0},
+        {H100, FG_BF16, "x=4,256,64,64 out=256 kernel=3 padding=1 measure", "halo", "halo cudnn +moments", 0},
         {A100, FG_BF16, "x=128,32,32,32 out=32 kernel=3 padding=1", "cudnn", "cudnn fused", 0},
         {RTX_3090, FG_F32, "x=128,128,28,28 out=128 kernel=3 padding=1", "winograd", "winograd winograd", 0},
         {H100, FG_BF16, "x=256,72,28,28 out=40 kernel=1 norm relu measure", "fused", "transposed transposed", GATE},

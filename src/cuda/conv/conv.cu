@@ -8,6 +8,7 @@
  * Each layer hands the next the same kind of arguments, less what it has seen to. */
 #include "cuda/conv/depthwise/multiplier.cuh"
 #include "factor.cuh"
+#include "hopper/dense_weight.h"
 #include "hopper/gram.h"
 #include "hopper/strided.h"
 #include "padding.cuh"
@@ -155,6 +156,15 @@ void forward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args 
     }
 }
 
+/* This runs before dx is written, so a pass for norm(x) may borrow that memory. */
+void dense_weight_gradient(fgi_device *device, fgi_conv_args args, const Stash &stash, void *total) {
+    if (fgi_dense_weight_wants_normed_x(&args)) {
+        args.x = stash.x ? stash.x : apply_norm(device, args, args.norm.adds ? nullptr : args.dx);
+        args.norm = {};
+    }
+    fgi_dense_weight_gradient(device, &args, total);
+}
+
 void backward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args &args) {
     if (args.moments.factor && !applies_factor(plan))
         return with_factor_in_weights(device, args, plan.rounds_weight,
@@ -167,19 +177,21 @@ void backward(fgi_device *device, const fgi_conv_plan &plan, const fgi_conv_args
         inner.norm.adds = plan.dx.adds;
     void *const kernels_dx = inner.dx;
 
-    /* 1. z's total gradient, from a pass or from the wide kernel of d_weight */
-    if (plan.moments_pass || plan.d_weight.method == FGI_CONV_WIDE_WEIGHT) {
-        void *const total = plan.moments_pass || args.dx ? scratch_like_z(device, args) : nullptr;
-        if (plan.moments_pass) {
-            const fgi_moments_args pass = moments_pass(args, total);
-            fgi_cuda_moments_backward(device, &pass);
-        } else {
+    /* 1. z's total gradient, from a pass or from the wide or dense kernel of d_weight */
+    const auto go_on_with = [&](const void *total) { inner.dz = total, inner.z = nullptr, inner.moments = {}; };
+    if (plan.moments_pass) {
+        const fgi_moments_args pass = moments_pass(args, scratch_like_z(device, args));
+        fgi_cuda_moments_backward(device, &pass);
+        go_on_with(pass.dx);
+    }
+    if (plan.d_weight.method == FGI_CONV_WIDE_WEIGHT || plan.d_weight.method == FGI_CONV_DENSE_WEIGHT) {
+        void *const total = args.dx && inner.moments.d_mean ? scratch_like_z(device, args) : nullptr;
+        if (plan.d_weight.method == FGI_CONV_WIDE_WEIGHT)
             fgi_wide_weight_gradient(device, &args, total);
-            inner.d_weight = nullptr;
-        }
-        inner.dz = total;
-        inner.z = nullptr;
-        inner.moments = {};
+        else
+            dense_weight_gradient(device, inner, stash, total);
+        inner.d_weight = nullptr;
+        go_on_with(total ? total : inner.dz);
     }
     if (plan.rounds_weight)
         inner.weight = stash.weight && !args.rounded_weight ? stash.weight : round_weight(device, args, nullptr);

@@ -33,6 +33,8 @@ void fgi_wide_forward(fgi_device *device, const fgi_conv_args *args);
 void fgi_wide_input_gradient(fgi_device *device, const fgi_conv_args *args, void *normed);
 /* d_weight. For the sake of dx, it writes z's total gradient to `total` if that is set. */
 void fgi_wide_weight_gradient(fgi_device *device, const fgi_conv_args *args, void *total);
+/* The same for a 3x3 window. Only with the moments' gradients may `total` be set. */
+void fgi_dense_weight_gradient(fgi_device *device, const fgi_conv_args *args, void *total);
 
 /* Hopper's, for a larger window with no stride. The second gives dx and the norm's gradients, from z's total
  * gradient. */

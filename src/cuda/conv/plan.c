@@ -4,6 +4,7 @@
  * When a step gives the norm or the moments to a pass of their own, it takes them out of its copy of the arguments, and
  * the later steps see what the kernels will. */
 #include "plan.h"
+#include "hopper/dense_weight.h"
 #include "hopper/gram.h"
 #include "hopper/halo.h"
 #include "hopper/strided.h"
@@ -246,6 +247,15 @@ static fgi_conv_kernel halo(const fgi_conv_args *args, const fgi_card *card, boo
     return may && (!backward || args->dx) ? fgi_plan_halo(args, card, backward) : none;
 }
 
+/* ---- Dense weight ---- */
+
+static fgi_conv_kernel dense_weight(const fgi_conv_args *args, const fgi_card *card) {
+    const bool suits = card->hopper && suits_tensor_core_kernels(args) && images_are_aligned(args) && args->d_weight &&
+                       is_aligned(args->d_weight) && fgi_suits_dense_weight(args, card->multiprocessors);
+    return suits ? (fgi_conv_kernel){.method = FGI_CONV_DENSE_WEIGHT, .shared_bytes = FGI_DENSE_WEIGHT_SHARED_BYTES}
+                 : none;
+}
+
 /* ---- Transposed ---- */
 
 /* For a layer that widens the channels in forward, or narrows them in backward, and has the tiles to fill the card. It
@@ -429,13 +439,14 @@ static fgi_conv_stash stash_layout(const fgi_conv_args *args, const fgi_card *ca
                                 .norm = args->norm,
                                 .gate = {moved_to_scratch(args->gate.values), args->gate.pixels, NULL}};
     fgi_conv_args back = bare;
-    back.dx = scratch();
+    back.dx = back.d_weight = scratch();
     const bool keeps_weight = element_bytes(args) == 2 && !args->rounded_weight;
     const int64_t weight = keeps_weight ? args->out_channels * fgi_conv_depth(args) * 2 : 0;
     const int64_t input = fgi_pixels_in(&args->window) * args->window.channels * element_bytes(args);
     const bool keeps_input = args->norm.mean && (input < STASH_LIMIT || fgi_conv_splits(args)) &&
                              !wide(&bare, card, false).method && !halo(&bare, card, false).method &&
-                             !fused(&back, card, true).method;
+                             !fused(&back, card, true).method &&
+                             (!dense_weight(&back, card).method || fgi_dense_weight_wants_normed_x(args));
     return (fgi_conv_stash){(size_t)round_up(weight, 256), keeps_input ? (size_t)round_up(input, 256) : 0};
 }
 
@@ -494,18 +505,21 @@ static void plan_dense_backward(fgi_conv_plan *plan, fgi_conv_args args, const f
         plan->stash = stash_layout(&args, card);
     const fgi_conv_kernel narrow = gram_or_strided(&args, card, true);
     assign(plan, &args, true, narrow);
-    if (narrow.method || plan_backward_by(transposed, plan, args, card) || plan_backward_by(fused, plan, args, card))
+    const fgi_conv_kernel by_dense = dense_weight(&args, card);
+    if (narrow.method || plan_backward_by(transposed, plan, args, card) ||
+        (!by_dense.method && plan_backward_by(fused, plan, args, card)))
         return;
 
     /* Each wide kernel leaves what the other result needs: d_weight's the total gradient, and dx's norm(x). */
     fgi_conv_args rest = without_moments(args);
-    plan->d_weight = wide_weight(&args, card);
+    plan->d_weight = by_dense.method ? by_dense : wide_weight(&args, card);
     plan->dx = (fgi_is_pointwise(&args.window) ? wide : halo)(&rest, card, true);
     plan->norm_pass = args.norm.mean && !plan->dx.method && (args.dx || !plan->d_weight.method);
     if (!plan->dx.method && !plan->d_weight.method && plan_backward_by(fused, plan, without_norm(args), card))
         return;
 
-    plan->moments_pass = args.moments.d_mean && !plan->d_weight.method;
+    plan->moments_pass =
+        args.moments.d_mean && (by_dense.method ? fgi_dense_weight_wants_total(&args) : !plan->d_weight.method);
     plan->rounds_weight = plan->dx.method != FGI_CONV_NONE;
     if (plan->dx.method)
         rest.dx = NULL;

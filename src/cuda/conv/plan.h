@@ -26,6 +26,7 @@ typedef enum {
     FGI_CONV_STRIDED,
     FGI_CONV_WIDE,
     FGI_CONV_WIDE_WEIGHT,
+    FGI_CONV_DENSE_WEIGHT,
     FGI_CONV_TRANSPOSED,
     FGI_CONV_HALO,
     FGI_CONV_STEM, /* only the moments */

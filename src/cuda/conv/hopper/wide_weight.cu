@@ -8,8 +8,8 @@
  * Past the last row g is zero, whatever the activation makes of x there. */
 #include "cuda/common/tma.cuh"
 #include "cuda/common/warpgroup.cuh"
-#include "cuda/conv/fused/norm.cuh"
 #include "cuda/conv/methods.h"
+#include "total_gradient.cuh"
 
 namespace fgi::fused {
 namespace {
@@ -97,13 +97,7 @@ struct Block {
         constexpr int down = 128 * 8 / block_outs, count = stage_rows / down;
         const int column = thread * 8 % block_outs, own_row = thread * 8 / block_outs, channel = first_out + column;
         const uint32_t offset = GTile::offset(own_row, column);
-        ScaleShift term;
-#pragma unroll
-        for (int k = 0; k < 8; k++) {
-            const auto total = TotalGradient<float>::of(p.moments, min(channel, p.out - 8) + k, p.inverse_rows);
-            term.scale[k] = total.slope;
-            term.shift[k] = total.shift();
-        }
+        const TotalGradients total_gradient(p.moments, min(channel, p.out - 8), p.inverse_rows);
 #pragma unroll 1
         for (int step = first_step, until_store = blockIdx.y; step < steps;
              step += 2, until_store = (until_store ? until_store : gridDim.y) - 1) {
@@ -118,7 +112,7 @@ struct Block {
             }
 #pragma unroll
             for (int i = 0; i < count; i++) {
-                packs[i] = term.total_gradient(packs[i], z[i], row + i * down);
+                packs[i] = total_gradient(packs[i], z[i], row + i * down);
                 if (row + i * down < p.rows)
                     store_shared(tile.at(offset, i * down), packs[i]);
             }
