@@ -1,5 +1,5 @@
 /* Trains a network with no skip connections on small grey images, such as Fashion-MNIST's, in as little time as it can.
- * docs/speedrun.md explains the recipe and its settings.
+ * docs/speedrun.md explains the recipe.
  *     speedrun DATA SEED [NAME=VALUE...] */
 #include <fusegrad.h>
 #include <math.h>
@@ -8,289 +8,212 @@
 #include <string.h>
 #include <time.h>
 
-enum { GROUPS = 3, MAX_DEPTH = 4, MAX_LAYERS = GROUPS * MAX_DEPTH, WHITENED = 8, TEST_BATCH = 2000 };
-enum { MAX_SHIFT = 4, SHIFTS = 2 * MAX_SHIFT + 1, VIEWS = 2 * SHIFTS * SHIFTS };
-
-// clang-format off
-/* Each setting's type, name, default, least and greatest value */
-#define SETTINGS(X) \
-    X(int, steps, 240, 1, 1e6)        X(double, muon_rate, 0.24, 0, 10) \
-    X(int, batch, 2000, 2, 1e5)       X(double, muon_momentum, 0.6, 0, 0.999) \
-    X(int, width1, 64, 8, 1024)       X(int, newton_steps, 3, 1, 20) \
-    X(int, width2, 256, 8, 1024)      X(double, bias_rate, 0.053, 1e-9, 100) \
-    X(int, width3, 256, 8, 1024)      X(double, head_rate, 0.67, 1e-9, 100) \
-    X(int, depth, 2, 1, MAX_DEPTH)    X(double, sgd_momentum, 0.85, 0.01, 0.999) \
-    X(int, padding, 1, 0, 8)          X(double, decay, 2e-6, 0, 1e-3) \
-    X(int, shift, 2, 0, MAX_SHIFT)    X(double, smoothing, 0.2, 0, 1) \
-    X(int, views, 6, 1, 10)           X(double, norm_momentum, 0.4, 0.001, 1) \
-    X(int, bf16, 1, 0, 1)             X(int, held_out, 0, 0, 1e9)
-#define FIELD(type, name, ...) type name;
-#define DEFAULT(type, name, value, ...) .name = (value),
-#define EXPLAIN(type, name, value, low, high) \
-    fprintf(stderr, "    " #name "=" #value ": " #type " from " #low " to %g\n", (double)(high));
-#define OVERRIDE(type, name, value, low, high) \
-    if (strncmp(argument, #name "=", sizeof #name) == 0 && parse(argument + sizeof #name, low, high, &number)) \
-        return (r->name = (type)number) == number;
-// clang-format on
+enum { LAYERS = 6, WHITENED = 8, VIEWS = 18, MAX_SIDE = 32, NEWTON_STEPS = 3 };
+static const int quarters[LAYERS] = {1, 2, 2, 4, 4, 4}; /* each 3x3 layer's channels, in quarters of the width */
+static const double muon_rate = 0.14, muon_momentum = 0.7, smoothing = 0.1, norm_momentum = 0.4;
+static const double bias_rate = 0.03, head_rate = 0.67, sgd_momentum = 0.85, decay = 3e-7;
 
 typedef struct {
-    SETTINGS(FIELD)
-} recipe;
-
-static bool parse(const char *text, double low, double high, double *number) {
-    char *end;
-    *number = strtod(text, &end);
-    return end != text && !*end && *number >= low && *number <= high;
-}
-
-static bool override(recipe *r, const char *argument) {
-    double number;
-    SETTINGS(OVERRIDE)
-    return false;
-}
-
-/* ---- Data. It all lies on the device, and a shifted or mirrored view of an image is a gather of its pixels. ---- */
+    int held_out, steps, batch, width, bf16;
+} settings;
 
 typedef struct {
-    fg_tensor pixels, labels; /* [N, side * side + 1] from 0 to 1, where the last is black; [N] */
-    int64_t count;
-    int side, classes;
-} images;
+    const fg_dataset_info *info;
+    fg_loader *loader;
+} part;
 
-static images load(fg_context *fg, const char *path, const char *split, fg_dtype dtype) {
-    fg_dataset *set = fg_dataset_open(fg, path, FG_DATASET(.split = split));
+typedef struct {
+    int width;
+    fg_dtype dtype; /* of the images, and of Newton-Schulz */
+    fg_module *net;
+    fg_optimizer *sgd;
+    fg_tensor views, filters[LAYERS];
+    /* [LAYERS * width, 3, 3, width]. Each filter has a corner of its own slab, and the rest of the slab stays zero. */
+    fg_tensor weights, gradients, velocity;
+    fg_tensor zeros, ones, shares; /* a number for each row of those; a share is 1 / sqrt(its layer's outputs) */
+} learner;
+
+/* ---- Data. A shifted or mirrored view of an image is a gather of its pixels. ---- */
+
+/* The training part without its last held_out images; or, for testing, those images, or else the test part */
+static part open_part(fg_context *fg, const char *path, settings s, bool training) {
+    fg_dataset *set = fg_dataset_open(fg, path, FG_DATASET(.split = training || s.held_out ? "train" : "test"));
     const fg_dataset_info *info = fg_dataset_describe(set);
-    if (set && (info->channels != 1 || info->height != info->width))
-        fg_fail(fg, FG_INVALID, "speedrun: the images must be grey and square");
-    fg_dataset_set_preprocessing(set, FG_PREPROCESSING(.mean = &(double){0}, .std = &(double){1}));
-    fg_tensor pixels, labels;
-    if (!fg_loader_next(fg_loader_new(set, FG_LOADER(.batch = (int)info->count)), &pixels, &labels))
-        return (images){0};
-    pixels = fg_pad(fg_reshape(fg_cast(pixels, dtype), FG_SHAPE(info->count, -1)), 1, 0, 1, 0);
-    return (images){pixels, labels, info->count, info->height, info->classes};
-}
-
-static images part(images all, int64_t start, int64_t stop) {
-    all.pixels = fg_slice(all.pixels, 0, start, stop, 1);
-    all.labels = fg_slice(all.labels, 0, start, stop, 1);
-    all.count = fg_numel(all.labels);
-    return all;
-}
-
-static fg_tensor row(fg_tensor x, int64_t i) {
-    return fg_squeeze(fg_slice(x, 0, i, i + 1, 1), 0);
-}
-
-static int64_t view_number(int64_t down, int64_t right, int64_t mirrored) {
-    return ((down + MAX_SHIFT) * SHIFTS + right + MAX_SHIFT) * 2 + mirrored;
-}
-
-/* [VIEWS, size * size]: which of an image's pixels each view shows at each place */
-static fg_tensor view_table(fg_context *fg, int side, int size) {
-    const size_t bytes = sizeof(int64_t[VIEWS]) * (size_t)size * (size_t)size;
-    int64_t *table = malloc(bytes), *next = table;
-    if (!table)
-        return fg_fail(fg, FG_NO_MEMORY, "speedrun: no memory for the views");
-    const int first = -MAX_SHIFT - (size - side) / 2;
-    for (int view = 0; view < VIEWS; view++)
-        for (int place = 0; place < size * size; place++) {
-            const int y = first + view / 2 / SHIFTS + place / size, x = first + view / 2 % SHIFTS + place % size;
-            const bool inside = y >= 0 && y < side && x >= 0 && x < side;
-            *next++ = inside ? y * side + (view % 2 ? side - 1 - x : x) : side * side;
-        }
-    const fg_tensor result = fg_from_data(fg, FG_I64, FG_SHAPE(VIEWS, (int64_t)size * size), table, bytes);
-    free(table);
-    return result;
-}
-
-/* [2, steps * batch]: the images of the whole run, shuffled in each epoch, and the view of each.
- * An image is mirrored in every other epoch, which shows both sides sooner than a coin would. */
-static fg_tensor draw_order(fg_context *fg, const recipe *r, int64_t count) {
-    const int64_t total = (int64_t)r->steps * r->batch, span = 2 * r->shift + 1;
-    int64_t *order = malloc(sizeof(int64_t) * (size_t)(2 * total + count));
-    if (!order)
-        return fg_fail(fg, FG_NO_MEMORY, "speedrun: no memory for the order of %d steps", r->steps);
-    int64_t *views = order + total, *deck = views + total;
-    for (int64_t i = 0; i < count; i++)
-        deck[i] = i;
-    for (int64_t i = 0; i < total; i++) {
-        const int64_t top = i % count, pick = top + lrand48() % (count - top), shifts = lrand48();
-        order[i] = deck[pick], deck[pick] = deck[top], deck[top] = order[i];
-        views[i] = view_number(shifts % span - r->shift, shifts / span % span - r->shift, (order[i] + i / count) % 2);
+    if (info->channels != 1 || info->height != info->width || info->height < 8 || info->height > MAX_SIDE)
+        fg_fail(fg, FG_INVALID, "speedrun: the images must be grey and square, with sides from 8 to %d", MAX_SIDE);
+    if (training && info->count - s.held_out < s.batch)
+        fg_fail(fg, FG_INVALID, "speedrun: with held_out=%d, fewer than batch=%d images are left", s.held_out, s.batch);
+    if (s.held_out && !fg_error(fg)) {
+        bool *keep = malloc((size_t)info->count * sizeof *keep);
+        for (int64_t i = 0; keep && i < info->count; i++)
+            keep[i] = (i < info->count - s.held_out) == training;
+        fg_dataset_keep(set, keep); /* NULL is an error */
+        free(keep);
     }
-    const fg_tensor result = fg_from_data(fg, FG_I64, FG_SHAPE(2, total), order, sizeof(int64_t[2]) * (size_t)total);
-    free(order);
-    return result;
+    fg_dataset_set_preprocessing(set, FG_PREPROCESSING(.mean = &(double){0}, .std = &(double){1}));
+    const int min_batch = training ? s.batch : 1;
+    return (part){info, fg_loader_new(set, FG_LOADER(.batch = s.batch, .min_batch = min_batch, .shuffle = training))};
+}
+
+/* [VIEWS, (side + 1)^2]: the pixel that each view shows at each place, or side^2 for black. View 6 * y + 2 * x + m
+ * moves the image by (y - 1, x - 1), and mirrors it if m is 1. The whitening takes the extra row and column away. */
+static fg_tensor view_table(fg_context *fg, int side) {
+    int64_t table[VIEWS * (MAX_SIDE + 1) * (MAX_SIDE + 1)], count = 0;
+    for (int view = 0; view < VIEWS; view++)
+        for (int place = 0; place < (side + 1) * (side + 1); place++) {
+            const int y = place / (side + 1) + 1 - view / 6, x = place % (side + 1) + 1 - view / 2 % 3;
+            const bool inside = y >= 0 && y < side && x >= 0 && x < side;
+            table[count++] = inside ? y * side + (view % 2 ? side - 1 - x : x) : side * side;
+        }
+    return fg_from_data(fg, FG_I64, FG_SHAPE(VIEWS, count / VIEWS), table, (size_t)count * sizeof *table);
+}
+
+/* Of images [N,1,side,side], each seen in its own one of the views [N] */
+static fg_tensor logits_of(const learner *self, fg_tensor images, fg_tensor views) {
+    const int64_t count = fg_numel(views), side = fg_shape_of(images).dims[2];
+    const fg_tensor pixels = fg_pad(fg_reshape(fg_cast(images, self->dtype), FG_SHAPE(count, -1)), 1, 0, 1, 0);
+    const fg_tensor seen = fg_gather(pixels, 1, fg_index_select(self->views, 0, views));
+    return fg_forward(self->net, fg_reshape(seen, FG_SHAPE(count, 1, side + 1, side + 1)));
 }
 
 /* ---- The network ---- */
 
-typedef struct {
-    int in, out;
-    fg_tensor filter, bias, mean, variance;
-} layer;
+static fg_tensor vector(fg_context *fg, int length, double value) {
+    return fg_full(fg, FG_F32, FG_SHAPE(length), value);
+}
 
-typedef struct {
-    recipe recipe;
-    images train;
-    int size, count, widest; /* a view's side; the 3x3 layers, and the most channels of any */
-    fg_tensor views, head;
-    layer whitening, layers[MAX_LAYERS];
-    /* [count * widest, 3, 3, widest]. Each filter is a corner of its own slab, and the rest of the slab stays zero. */
-    fg_tensor weights, gradients, velocity;
-    fg_tensor norms; /* [count,1,1]: sqrt(out), to which Muon scales each filter */
-    fg_module *net;
-    fg_optimizer *sgd;
-} learner;
-
-/* Layer i's [out,in,3,3] in one of the three stacks, whose storage it shares */
+/* Filter i's [out,in,3,3] in the weights or the gradients, whose storage it shares */
 static fg_tensor corner(const learner *self, fg_tensor stack, int i) {
-    const int64_t first = (int64_t)i * self->widest;
-    const fg_tensor rows = fg_slice(stack, 0, first, first + self->layers[i].out, 1);
-    return fg_permute(fg_slice(rows, 3, 0, self->layers[i].in, 1), FG_AXES(0, 3, 1, 2));
+    const fg_shape filter = fg_shape_of(self->filters[i]);
+    const fg_tensor rows = fg_slice(stack, 0, (int64_t)i * self->width, (int64_t)i * self->width + filter.dims[0], 1);
+    return fg_permute(fg_slice(rows, 3, 0, filter.dims[1], 1), FG_AXES(0, 3, 1, 2));
 }
 
-static fg_tensor normalise(const learner *self, const layer *l, fg_tensor z) {
-    return fg_gelu(fg_batch_norm(z, l->mean, l->variance, FG_NONE, l->bias, fg_is_training(self->net),
-                                 FG_BATCH_NORM(.momentum = self->recipe.norm_momentum)));
-}
-
-/* Views [N, size * size] to logits */
-static fg_tensor forward(fg_module *net, fg_tensor x, void *user) {
-    (void)net;
-    const learner *self = user;
-    x = fg_reshape(x, FG_SHAPE(-1, 1, self->size, self->size));
-    x = normalise(self, &self->whitening, fg_conv2d(x, self->whitening.filter, FG_NONE, NULL));
-    for (int i = 0; i < self->count; i++) {
-        x = fg_conv2d(x, self->layers[i].filter, FG_NONE, FG_WINDOW(.padding = 1));
-        if (i % self->recipe.depth == 0)
-            x = fg_max_pool2d(x, FG_WINDOW(.kernel = 2));
-        x = normalise(self, &self->layers[i], x);
-    }
-    const fg_shape shape = fg_shape_of(x);
-    x = fg_reshape(fg_max_pool2d(x, FG_WINDOW(.kernel = (int)shape.dims[2])), FG_SHAPE(-1, shape.dims[1]));
-    return fg_scale(fg_linear(x, self->head, FG_NONE), 1 / (double)shape.dims[1]);
-}
-
-static layer new_layer(fg_context *fg, int in, int out) {
-    return (layer){in, out, .mean = fg_full(fg, FG_F32, FG_SHAPE(out), 0),
-                   .variance = fg_full(fg, FG_F32, FG_SHAPE(out), 1)};
+/* Appends a layer to the network, and returns the layer's tensor of that name. */
+static fg_tensor append(const learner *self, fg_module *layer, const char *name) {
+    fg_nn_append(self->net, NULL, layer);
+    return fg_module_tensor(layer, name);
 }
 
 /* The batch's loss is a sum, so the decay grows with the batch. A rate multiplies the decay, which this undoes. */
-static fg_tensor trained_by_sgd(const learner *self, fg_tensor x, double rate) {
-    const double decay = self->recipe.decay * self->recipe.batch / rate;
-    fg_optimizer_add(self->sgd, fg_require_grad(x),
-                     FG_GROUP(.learning_rate_scale = rate, .weight_decay = decay, .decay_vectors = true));
-    return x;
+static void train_by_sgd(const learner *self, fg_tensor x, double rate, int batch) {
+    const double undone = decay * batch / rate;
+    fg_optimizer_add(self->sgd, x,
+                     FG_GROUP(.learning_rate_scale = rate, .weight_decay = undone, .decay_vectors = true));
 }
 
-static void build(fg_context *fg, learner *self) {
-    const recipe *r = &self->recipe;
-    self->net = fg_nn_module(fg, FG_MODULE(.forward = forward, .user = self));
-    self->sgd = fg_sgd(fg, 1, FG_SGD(.momentum = r->sgd_momentum, .nesterov = true));
-    fg_set_schedule(self->sgd, FG_SCHEDULE(.decay = FG_LINEAR, .steps = r->steps));
-    self->size = self->train.side + r->padding;
-    self->views = view_table(fg, self->train.side, self->size);
+static learner build(fg_context *fg, settings s, const fg_dataset_info *data) {
+    const int rows = LAYERS * s.width;
+    const fg_shape stack = FG_SHAPE(rows, 3, 3, s.width);
+    const fg_batch_norm_options *norm = FG_BATCH_NORM(.momentum = norm_momentum);
+    learner self = {s.width,
+                    s.bf16 ? FG_BF16 : FG_F32,
+                    fg_nn_sequential(fg),
+                    .views = view_table(fg, data->height),
+                    .weights = fg_full(fg, FG_F32, stack, 0),
+                    .gradients = fg_full(fg, FG_F32, stack, 0),
+                    .velocity = fg_full(fg, FG_F32, stack, 0),
+                    .zeros = vector(fg, rows, 0),
+                    .ones = vector(fg, rows, 1)};
+    self.sgd = fg_sgd(fg, 1, FG_SGD(.momentum = sgd_momentum, .nesterov = true));
+    fg_set_schedule(self.sgd, FG_SCHEDULE(.decay = FG_LINEAR, .steps = s.steps));
 
     /* Where shifting and mirroring leave the images' statistics as they are, the principal axes of 2x2 patches are the
-     * Haar filters. So these and a norm whiten. Each comes with its negative, so that GELU loses nothing. */
+     * Haar filters. So these and a norm whiten. Each comes with its negative, so that ReLU loses nothing. */
     static const float signs[] = {1, 1, 1, 1, 1, -1, 1, -1, 1, 1, -1, -1, 1, -1, -1, 1};
     const fg_tensor haar = fg_from_data(fg, FG_F32, FG_SHAPE(4, 1, 2, 2), signs, sizeof signs);
-    self->whitening = new_layer(fg, 1, WHITENED);
-    self->whitening.filter = fg_concat(2, (fg_tensor[]){haar, fg_neg(haar)}, 0);
+    const fg_tensor whitening =
+        append(&self, fg_nn_conv2d(fg, 1, WHITENED, FG_NO_BIAS, FG_WINDOW(.kernel = 2)), "weight");
+    fg_assign(whitening, fg_concat(2, (fg_tensor[]){haar, fg_neg(haar)}, 0));
+    fg_nn_append(self.net, NULL, fg_nn_batch_norm(fg, WHITENED, norm));
+    fg_nn_append(self.net, NULL, fg_nn_relu(fg));
+    fg_module_require_grad(self.net, false);
 
-    const int widths[GROUPS] = {r->width1, r->width2, r->width3};
-    self->count = GROUPS * r->depth;
-    self->widest = (int)fmax(r->width1, fmax(r->width2, r->width3));
-    const fg_shape stack = FG_SHAPE((int64_t)self->count * self->widest, 3, 3, self->widest);
-    self->weights = fg_full(fg, FG_F32, stack, 0);
-    self->gradients = fg_full(fg, FG_F32, stack, 0);
-    self->velocity = fg_full(fg, FG_F32, stack, 0);
-    self->norms = fg_full(fg, FG_F32, FG_SHAPE(self->count, 1, 1), 0);
-    for (int i = 0, in = WHITENED; i < self->count; in = self->layers[i++].out) {
-        const int out = widths[i / r->depth], passed = in < out ? in : out;
-        layer *l = &self->layers[i];
-        *l = new_layer(fg, in, out);
+    fg_tensor shares[LAYERS];
+    for (int i = 0; i < LAYERS; i++) {
+        const int in = i ? s.width * quarters[i - 1] / 4 : WHITENED, out = s.width * quarters[i] / 4;
+        self.filters[i] =
+            append(&self, fg_nn_conv2d(fg, in, out, FG_NO_BIAS, FG_WINDOW(.kernel = 3, .padding = 1)), "weight");
+        if (i % 2 == 0)
+            fg_nn_append(self.net, NULL, fg_nn_max_pool(fg, FG_WINDOW(.kernel = 2)));
+        train_by_sgd(&self, append(&self, fg_nn_batch_norm(fg, out, norm), "bias"), bias_rate, s.batch);
+        fg_nn_append(self.net, NULL, fg_nn_relu(fg));
         /* The first outputs pass the inputs on, in place of a skip connection. The others start at random. */
-        const fg_tensor ones = fg_full(fg, FG_F32, FG_SHAPE(out), 1);
-        const fg_tensor noise = fg_pad(fg_full(fg, FG_F32, FG_SHAPE(passed), 0), 0, 0, out - passed, sqrt(1.0 / 3));
-        l->filter = corner(self, self->weights, i);
-        fg_assign(l->filter, fg_dirac_weight(fg_randn(fg, FG_F32, FG_SHAPE(out, in, 3, 3)), ones, noise, 1));
-        fg_require_grad(l->filter);
-        l->bias = trained_by_sgd(self, fg_full(fg, FG_F32, FG_SHAPE(out), 0), r->bias_rate);
-        fg_assign(fg_slice(self->norms, 0, i, i + 1, 1), fg_full(fg, FG_F32, FG_SHAPE(1, 1, 1), sqrt(out)));
+        const fg_tensor noise = fg_pad(vector(fg, in, 0), 0, 0, out - in, sqrt(1.0 / 3));
+        const fg_tensor random = fg_randn(fg, FG_F32, FG_SHAPE(out, in, 3, 3));
+        fg_assign(self.filters[i], fg_dirac_weight(random, vector(fg, out, 1), noise, 1));
+        fg_assign(corner(&self, self.weights, i), self.filters[i]);
+        shares[i] = vector(fg, s.width, 1 / sqrt(out));
     }
-    const fg_tensor head = fg_randn(fg, FG_F32, FG_SHAPE(self->train.classes, r->width3));
-    self->head = trained_by_sgd(self, head, r->head_rate);
+    self.shares = fg_concat(LAYERS, shares, 0);
+
+    fg_nn_append(self.net, NULL, fg_nn_max_pool(fg, FG_WINDOW(.kernel = data->height / 8)));
+    fg_nn_append(self.net, NULL, fg_nn_flatten(fg));
+    const fg_tensor head = append(&self, fg_nn_linear(fg, s.width, data->classes, FG_NO_BIAS), "weight");
+    fg_assign(head, fg_scale(fg_randn(fg, FG_F32, fg_shape_of(head)), 1.0 / s.width));
+    train_by_sgd(&self, head, head_rate / s.width / s.width, s.batch);
+    return self;
 }
 
 /* ---- Muon, on all filters at once. Rows and columns of zeros change nothing in it, and stay zero. ---- */
 
-/* Of each matrix of a stack, and never 0 */
-static fg_tensor frobenius_norm(fg_tensor x) {
-    return fg_sqrt(fg_add_scalar(fg_sum_over(fg_mul(x, x), FG_AXES(1, 2), true), 1e-14));
+/* Scales each row of a stack to its length, in one launch: that is a Dirac weight with no identity. */
+static fg_tensor scale_rows(const learner *self, fg_tensor stack, fg_tensor lengths) {
+    const fg_tensor rows = fg_reshape(stack, FG_SHAPE(fg_numel(lengths), -1, 1, 1));
+    return fg_reshape(fg_dirac_weight(rows, self->zeros, lengths, 1), fg_shape_of(stack));
 }
 
-/* Newton-Schulz: X = a X + (b G + c G G) X, where G = X X^T, drives the singular values of X to about 1. */
-static fg_tensor orthogonalise(fg_tensor x, int steps) {
+/* Newton-Schulz: X = a X + (b G + c G G) X, where G = X X^T, drives singular values of at most 1 to about 1. */
+static fg_tensor orthogonalise(fg_tensor x) {
     const double a = 3.4445, b = -4.7750, c = 2.0315;
-    x = fg_div(x, frobenius_norm(x));
-    for (int i = 0; i < steps; i++) {
+    for (int i = 0; i < NEWTON_STEPS; i++) {
         const fg_tensor gram = fg_matmul(x, fg_transpose(x, 1, 2));
-        const fg_tensor factor = fg_add(fg_scale(gram, b), fg_matmul(fg_scale(gram, c), gram));
-        x = fg_add(fg_scale(x, a), fg_matmul(factor, x));
+        x = fg_add(fg_scale(x, a), fg_matmul(fg_add(fg_scale(gram, b), fg_matmul(fg_scale(gram, c), gram)), x));
     }
     return x;
 }
 
 static void muon(const learner *self, fg_tensor rate) {
-    const double momentum = self->recipe.muon_momentum;
-    const fg_shape matrices = FG_SHAPE(self->count, self->widest, -1);
-    for (int i = 0; i < self->count; i++)
-        fg_assign(corner(self, self->gradients, i), fg_grad(self->layers[i].filter));
-    fg_assign(self->velocity, fg_add(fg_scale(self->velocity, momentum), self->gradients));
-    const fg_tensor nesterov = fg_add(fg_scale(self->velocity, momentum), self->gradients);
-    const fg_tensor direction = fg_reshape(fg_cast(nesterov, fg_dtype_of(self->train.pixels)), matrices);
-    const fg_tensor update = fg_mul(orthogonalise(direction, self->recipe.newton_steps), rate);
-    const fg_tensor w = fg_reshape(self->weights, matrices), scaled = fg_mul(w, fg_div(self->norms, frobenius_norm(w)));
-    fg_assign(self->weights, fg_reshape(fg_sub(scaled, update), fg_shape_of(self->weights)));
+    for (int i = 0; i < LAYERS; i++)
+        fg_assign(corner(self, self->gradients, i), fg_grad(self->filters[i]));
+    fg_assign(self->velocity, fg_scale(fg_add(self->velocity, self->gradients), muon_momentum));
+    const fg_tensor nesterov = scale_rows(self, fg_add(self->velocity, self->gradients), self->shares);
+    const fg_tensor matrices = fg_reshape(fg_cast(nesterov, self->dtype), FG_SHAPE(LAYERS, self->width, -1));
+    const fg_tensor update = fg_reshape(fg_mul(orthogonalise(matrices), rate), fg_shape_of(self->weights));
+    fg_assign(self->weights, scale_rows(self, fg_sub(self->weights, update), self->ones));
+    for (int i = 0; i < LAYERS; i++)
+        fg_assign(self->filters[i], corner(self, self->weights, i));
 }
 
 /* ---- The run ---- */
 
-/* A GPU replays this as one graph, so what changes from step to step is an input: a part of the order, and the rate. */
+/* A GPU replays this as one graph, so what changes from step to step is an input: images, labels and Muon's rate. */
 static fg_tensor learn(const fg_tensor in[], void *user) {
     const learner *self = user;
-    const fg_tensor which = row(in[0], 0), places = fg_index_select(self->views, 0, row(in[0], 1));
-    const fg_tensor x = fg_gather(fg_index_select(self->train.pixels, 0, which), 1, places);
-    const fg_tensor loss = fg_cross_entropy(fg_forward(self->net, x), fg_index_select(self->train.labels, 0, which),
-                                            FG_LOSS(.label_smoothing = self->recipe.smoothing, .reduction = FG_SUM));
+    const fg_tensor views = fg_cast(fg_uniform(in[0].context, FG_F64, fg_shape_of(in[1]), 0, VIEWS), FG_I64);
+    const fg_tensor logits = logits_of(self, in[0], views);
+    const fg_tensor loss = fg_cross_entropy(logits, in[1], FG_LOSS(.label_smoothing = smoothing, .reduction = FG_SUM));
     fg_backward(loss);
     fg_optimizer_step(self->sgd);
-    muon(self, in[1]);
+    muon(self, in[2]);
     return loss;
 }
 
-/* The share of the images whose label has the largest sum of logits over the views */
-static double accuracy(fg_context *fg, const learner *self, images test) {
-    static const int shifts[][2] = {{0, 0}, {1, 1}, {-1, -1}, {1, -1}, {-1, 1}};
+/* The share of the loader's next `count` images whose label has the largest sum of logits over six views */
+static double accuracy(fg_context *fg, const learner *self, fg_loader *loader, int64_t count) {
+    static const int views[] = {0, 1, 8, 9, 16, 17}; /* moved up and left, still, and down and right */
     fg_set_training(self->net, false);
-    const bool was_recording = fg_set_recording(fg, false);
-    double right = 0;
-    for (int64_t start = 0; start < test.count; start += TEST_BATCH) {
+    fg_module_require_grad(self->net, false);
+    fg_tensor images, labels, right = vector(fg, 1, 0);
+    for (int64_t seen = 0; seen < count && fg_loader_next(loader, &images, &labels); seen += fg_numel(labels)) {
         const fg_scope scope = fg_scope_begin(fg);
-        const images batch = part(test, start, start + TEST_BATCH);
-        fg_tensor logits = fg_full(fg, FG_F32, FG_SCALAR, 0);
-        for (int i = 0; i < self->recipe.views; i++) {
-            const fg_tensor places = row(self->views, view_number(shifts[i / 2][0], shifts[i / 2][1], i % 2));
-            logits = fg_add(logits, fg_forward(self->net, fg_index_select(batch.pixels, 1, places)));
-        }
-        right += fg_item(fg_sum(fg_cast(fg_eq(fg_argmax(logits, 1, false), batch.labels), FG_F32)));
-        fg_scope_end(scope);
+        fg_tensor logits = vector(fg, 1, 0);
+        for (size_t i = 0; i < sizeof views / sizeof *views; i++)
+            logits = fg_add(logits, logits_of(self, images, fg_full(fg, FG_I64, fg_shape_of(labels), views[i])));
+        const fg_tensor hits = fg_cast(fg_eq(fg_argmax(logits, 1, false), labels), FG_F32);
+        right = fg_scope_return(scope, fg_add(right, fg_sum(hits)));
     }
-    fg_set_recording(fg, was_recording);
-    return right / (double)test.count;
+    return fg_item(right) / (double)count;
 }
 
 static double now(void) {
@@ -300,77 +223,71 @@ static double now(void) {
 }
 
 typedef struct {
-    double first_loss, last_loss, accuracy, seconds; /* the losses are means over a batch */
+    double loss, accuracy, seconds; /* the loss is the last batch's mean */
 } outcome;
 
-/* Builds a new network, trains it and tests it, all on the clock. */
-static outcome run(fg_context *fg, recipe r, images train, images test) {
-    if (fg_synchronize(fg) != FG_OK)
+/* Builds a new network, trains it, and tests it on `count` images, all on the clock. fg_close frees what it makes. */
+static outcome run(fg_context *fg, settings s, part train, fg_loader *test, int64_t count) {
+    if (fg_loader_seek(train.loader, 0, 0) != FG_OK || fg_synchronize(fg) != FG_OK)
         return (outcome){0};
     const double start = now();
-    const fg_scope scope = fg_scope_begin(fg);
-    learner self = {.recipe = r, .train = train};
-    build(fg, &self);
-    const fg_tensor order = draw_order(fg, &r, train.count);
+    learner self = build(fg, s, train.info);
     fg_step *step = fg_step_new(fg, learn, &self);
     outcome result = {0};
-    for (int64_t i = 0; i < r.steps && !fg_error(fg); i++) {
-        const fg_scope inner = fg_scope_begin(fg);
-        const fg_tensor batch = fg_slice(order, 1, i * r.batch, (i + 1) * r.batch, 1);
-        const fg_tensor rate = fg_full(fg, FG_F32, FG_SCALAR, r.muon_rate * (1 - (double)i / r.steps));
-        const fg_tensor loss = fg_step_run(step, 2, (fg_tensor[]){batch, rate});
-        if (i == 0 || i == r.steps - 1) /* reading waits for a GPU */
-            result.last_loss = fg_item(loss) / r.batch;
-        if (i == 0)
-            result.first_loss = result.last_loss;
-        fg_scope_end(inner);
-    }
-    result.accuracy = accuracy(fg, &self, test);
+    fg_tensor images, labels;
+    for (int i = 0; i < s.steps && !fg_error(fg);)
+        if (fg_loader_next(train.loader, &images, &labels)) { /* false between two epochs */
+            const fg_scope scope = fg_scope_begin(fg);
+            const fg_tensor rate = vector(fg, 1, muon_rate * (1 - (double)i / s.steps));
+            const fg_tensor loss = fg_step_run(step, 3, (fg_tensor[]){images, labels, rate});
+            if (++i == s.steps) /* only once, since reading waits for a GPU */
+                result.loss = fg_item(loss) / s.batch;
+            fg_scope_end(scope);
+        }
+    result.accuracy = accuracy(fg, &self, test, count);
     result.seconds = now() - start;
-    fg_step_free(step);
-    fg_optimizer_free(self.sgd);
-    fg_module_free(self.net);
-    fg_scope_end(scope);
     return result;
+}
+
+/* Is the argument this prefix, and then a whole number from low to high? If so, that is the new *value. */
+static bool parse(const char *argument, const char *prefix, int low, int high, int *value) {
+    if (strncmp(argument, prefix, strlen(prefix)) != 0)
+        return false;
+    char *end;
+    const long number = strtol(argument + strlen(prefix), &end, 10);
+    *value = (int)number;
+    return end > argument + strlen(prefix) && !*end && number >= low && number <= high;
 }
 
 int main(int argc, char **argv) {
     const double launch = now();
-    recipe r = {SETTINGS(DEFAULT)};
-    double seed = 0;
-    int at = argc > 2 && parse(argv[2], 0, UINT32_MAX, &seed) && seed == floor(seed) ? 3 : 2;
-    while (at > 2 && at < argc && override(&r, argv[at]))
+    settings s = {.steps = 480, .batch = 1250, .width = 256, .bf16 = 1};
+    int seed = 0, at = argc > 2 && parse(argv[2], "", 0, INT32_MAX, &seed) ? 3 : 2;
+    while (at > 2 && at < argc &&
+           (parse(argv[at], "held_out=", 0, INT32_MAX, &s.held_out) || parse(argv[at], "bf16=", 0, 1, &s.bf16) ||
+            parse(argv[at], "steps=", 1, INT32_MAX, &s.steps) || parse(argv[at], "batch=", 2, INT32_MAX, &s.batch) ||
+            parse(argv[at], "width=", 4 * WHITENED, 1024, &s.width)))
         at++;
     if (argc < 3 || at < argc) {
         if (at < argc)
-            fprintf(stderr, "speedrun: argument %d is not %s\n", at,
-                    at == 2 ? "a seed from 0 to 2^32 - 1" : "a valid setting");
-        fputs("usage: speedrun DATA SEED [NAME=VALUE...], with these settings and defaults:\n", stderr);
-        SETTINGS(EXPLAIN)
+            fprintf(stderr, "speedrun: argument %d is not a valid %s\n", at, at == 2 ? "seed" : "setting");
+        fputs("usage: speedrun DATA SEED [held_out=N] [steps=N] [batch=N] [width=32..1024] [bf16=0|1]\n", stderr);
         return 2;
     }
-
-    srand48((long)seed);
-    fg_context *fg = fg_open(FG_CONTEXT(.seed = (uint64_t)seed, .precision = r.bf16 ? FG_MIXED_BF16 : FG_SINGLE));
-    const fg_dtype dtype = r.bf16 ? FG_BF16 : FG_F32;
-    const images all = load(fg, argv[1], "train", dtype), train = part(all, 0, all.count - r.held_out);
-    const images test = r.held_out ? part(all, train.count, all.count) : load(fg, argv[1], "test", dtype);
-    if (r.held_out >= all.count)
-        fg_fail(fg, FG_INVALID, "speedrun: held_out=%d leaves no image to train on", r.held_out);
-    if (test.side != train.side)
+    fg_context *fg = fg_open(FG_CONTEXT(.seed = (uint64_t)seed, .precision = s.bf16 ? FG_MIXED_BF16 : FG_SINGLE));
+    const part train = open_part(fg, argv[1], s, true), test = open_part(fg, argv[1], s, false);
+    if (test.info->height != train.info->height)
         fg_fail(fg, FG_INVALID, "speedrun: the test images differ in size from the training images");
 
     /* One step of a network that is then thrown away has a GPU load its libraries and plan its kernels. */
-    recipe warm_up = r;
-    warm_up.steps = warm_up.views = 1;
-    run(fg, warm_up, train, part(train, 0, test.count < TEST_BATCH ? test.count : TEST_BATCH));
+    run(fg, (settings){.steps = 1, .batch = s.batch, .width = s.width, .bf16 = s.bf16}, train, train.loader, s.batch);
 
     const double start_up = now() - launch;
-    const outcome result = run(fg, r, train, test);
+    const outcome result = run(fg, s, train, test.loader, test.info->count);
     if (!fg_error(fg))
-        printf("{\"device\": \"%s\", \"first_loss\": %.4f, \"last_loss\": %.4f, \"%s_accuracy\": %.4f, "
-               "\"seconds\": %.3f, \"start_up_seconds\": %.3f}\n",
-               fg_is_cuda(fg) ? "cuda" : "cpu", result.first_loss, result.last_loss, r.held_out ? "held_out" : "test",
-               result.accuracy, result.seconds, start_up);
+        printf("{\"device\": \"%s\", \"last_loss\": %.4f, \"%s_accuracy\": %.4f, \"seconds\": %.3f, "
+               "\"start_up_seconds\": %.3f}\n",
+               fg_is_cuda(fg) ? "cuda" : "cpu", result.loss, s.held_out ? "held_out" : "test", result.accuracy,
+               result.seconds, start_up);
     return fg_close(fg) != FG_OK;
 }
