@@ -63,10 +63,10 @@ struct Block {
         await_previous_kernel();
         const int role = __shfl_sync(~0u, threadIdx.x / 128, 0);
         if (role < 2) {
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 176;");
             p.activation.template with_function<T, smooth>([&](auto f) { multiply(role * block_ins / 2, f); });
         } else {
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 80;");
             make_total_gradient(role - 2);
         }
     }
