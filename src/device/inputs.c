@@ -21,6 +21,10 @@ void fgi_unshare(fg_context *fg, fgi_storage *either) {
     fgi_storage *storage = either->borrows ? either : either->twin;
     if (!storage || fg->status != FG_OK)
         return;
+    if (fg->runtime.replay.capture && storage->twin->twin == storage) { /* it has values, which a capture cannot copy */
+        fg_fail(fg, FG_UNSUPPORTED, "a step kept its input, but had no memory to copy it; free that tensor");
+        return;
+    }
     fg->runtime.pool.avoids_graph = true;
     fgi_block *block = fgi_memory_take(fg, storage->bytes);
     fg->runtime.pool.avoids_graph = false;

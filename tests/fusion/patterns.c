@@ -360,6 +360,23 @@ Test(patterns, a_failed_pass_leaves_no_factor_to_the_next) {
     close_context(fg);
 }
 
+static fg_tensor hooking_hook(fg_tensor gradient, void *tensor) {
+    static size_t memory;
+    (void)gradient;
+    fg_set_hook(*(fg_tensor *)tensor, noting_memory, &memory);
+    return FG_NONE;
+}
+
+Test(patterns, a_hook_that_comes_too_late_for_the_factor_is_an_error) {
+    fg_context *fg = open_device("cpu");
+    fg_measured z = fg_moments(fg_require_grad(f32(fg, FG_SHAPE(2, 1), 1, 3)), NULL);
+    const fg_tensor weight = fg_scale(fg_require_grad(f32(fg, FG_SHAPE(1), 5)), 1);
+    fg_set_hook(weight, hooking_hook, &z.z);
+    fg_backward(fg_sum(fg_affine_act(z.z, FG_NORM(.mean = z.mean, .variance = z.variance, .weight = weight), FG_NONE)));
+    expect_error(fg, FG_UNSUPPORTED, "set it before the backward pass");
+    close_context(fg);
+}
+
 /* ---- The gradient of a tensor with two readers ---- */
 
 static void count_sums(const fg_profile_row *row, void *count) {

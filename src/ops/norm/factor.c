@@ -58,5 +58,10 @@ fg_tensor fgi_take_factor(fg_node *node, const fg_tensor grad[]) {
     const fg_tensor factor = is_of_this_pass ? fg_saved(node, FGI_SAVED_FACTOR) : FG_NONE;
     fg_save(node, FGI_SAVED_FACTOR, FG_NONE);
     fg_save(node, FGI_SAVED_D_MEAN, FG_NONE);
+    for (int i = 0; i < FGI_MEASURED_OUTPUTS; i++) /* the mean's hook may have replaced its gradient */
+        if (node->outputs[i].hook && (is_of_this_pass || i == FGI_MEAN))
+            return fg_fail(node->context, FG_UNSUPPORTED,
+                           "a hook was set on a result of this op after its norm's backward had run; set it before "
+                           "the backward pass, or turn fusion off");
     return factor;
 }
