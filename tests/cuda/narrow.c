@@ -25,7 +25,8 @@ Test(cuda, conv_strided) {
     expect_agreement("bf16,f16", cases, COUNT(cases));
 }
 
-/* Both widths, one and two warpgroups of d_weight, tails, adding to dx, and a bias, which rules the method out */
+/* Both widths, one and two warpgroups of d_weight, tails, adding to dx, a factor, and a bias, which rules the method
+ * out */
 Test(cuda, conv_gram) {
     static const char *const cases[] = {
         "conv2d_fused x=131,16,37,37 out=56 kernel=1 norm relu6 measure",
@@ -33,6 +34,7 @@ Test(cuda, conv_gram) {
         "conv2d_fused x=27,24,37,37 out=72 kernel=1 measure bias",
         "chain x=27,40,37,37 out=120 kernel=1 measure twice",
         "chain x=27,8,37,37 out=200 kernel=1 norm measure twice",
+        "chain x=27,56,37,37 y=232 out=232 kernel=1 norm relu scaled",
     };
     expect_agreement("bf16", cases, COUNT(cases));
 }

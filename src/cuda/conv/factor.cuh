@@ -13,7 +13,8 @@ namespace {
 /* Does whatever forms the total gradient under this plan apply it? */
 bool applies_factor(const fgi_conv_plan &plan) {
     const fgi_conv_method method = plan.d_weight.method;
-    return plan.moments_pass || method == FGI_CONV_WIDE_WEIGHT || method == FGI_CONV_DENSE_WEIGHT;
+    return plan.moments_pass || method == FGI_CONV_WIDE_WEIGHT || method == FGI_CONV_DENSE_WEIGHT ||
+           method == FGI_CONV_GRAM;
 }
 
 /* to [out, depth] = F from, and the same as T if `rounded` is set */

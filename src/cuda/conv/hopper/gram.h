@@ -22,8 +22,8 @@ static inline fgi_conv_kernel fgi_plan_gram(const fgi_conv_args *args, const fgi
     fgi_conv_kernel kernel;
     memset(&kernel, 0, sizeof kernel);
     if (args->dtype != FG_BF16 || !args->dx || !args->d_weight || !args->moments.d_mean || args->has_bias ||
-        args->moments.factor || fgi_needs_smooth_class(args) || in > FGI_GRAM_MAX_INS || out > FGI_GRAM_MAX_OUTS ||
-        out <= in || fgi_pieces(fgi_pixels_out(&args->window), FGI_GRAM_ROWS) < 4 * (int64_t)card->multiprocessors)
+        fgi_needs_smooth_class(args) || in > FGI_GRAM_MAX_INS || out > FGI_GRAM_MAX_OUTS || out <= in ||
+        fgi_pieces(fgi_pixels_out(&args->window), FGI_GRAM_ROWS) < 4 * (int64_t)card->multiprocessors)
         return kernel;
     const int rows_bytes = fgi_tile_bytes(FGI_GRAM_ROWS, (int)out), box_bytes = fgi_tile_bytes(FGI_GRAM_ROWS, 64);
     kernel.method = FGI_CONV_GRAM;
