@@ -14,6 +14,7 @@
 #include "cuda/common/warpgroup.cuh"
 #include "cuda/conv/methods.h"
 #include "dense_weight.h"
+#include "roles.cuh"
 #include "total_gradient.cuh"
 
 namespace fgi::fused {
@@ -60,23 +61,6 @@ struct TmaLines {
                      : "memory");
     }
 };
-
-/* True in one lane of the warp, and always in the same. After a test of the lane's number instead, the compiler would
- * doubt that the warp comes together again, and wait after every product. */
-FGI_DEVICE bool is_elected() {
-    int elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
-    return elected;
-}
-
-template <class T>
-FGI_DEVICE void store_shared_if(bool wanted, uint32_t address, const Pack<T, 8> &pack) {
-    const uint4 words = bit_cast<uint4>(pack);
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
-        "r"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
-        : "memory");
-}
 
 /* relu(norm(x)). The rounding does the clamping, and lets NaN through. */
 template <class T>
@@ -219,7 +203,7 @@ struct Block {
                 else if (p.norm.mean)
                     p.activation.template with_any_function<T, true>(
                         [&](auto f) { store_x([&](auto pack) { return norm.activate(pack, f); }); });
-                asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+                show_to_tma_and_products();
                 ready[step % stages].arrive_as_warp();
             }
         }

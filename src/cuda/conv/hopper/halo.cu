@@ -15,6 +15,7 @@
 #include "halo.h"
 #include "halo_channels.cuh"
 #include "pixels.cuh"
+#include "roles.cuh"
 
 namespace fgi::halo {
 namespace {
@@ -54,26 +55,6 @@ struct Position {
     }
 };
 
-/* With no branch, so that the work on several rows overlaps. A load that is not wanted gives any bits. */
-template <class T>
-FGI_DEVICE Pack<T, 8> load_shared_if(bool wanted, uint32_t address) {
-    uint4 words;
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "r"(int(wanted)), "r"(address)
-                 : "memory");
-    return bit_cast<Pack<T, 8>>(words);
-}
-
-template <class T>
-FGI_DEVICE void store_shared_if(bool wanted, uint32_t address, const Pack<T, 8> &pack) {
-    const uint4 words = bit_cast<uint4>(pack);
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
-        "r"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
-        : "memory");
-}
-
 /* max(u, 0), which the rounding itself can take, and min(u, 0) */
 template <class T>
 FGI_DEVICE Pack<Pack<T, 8>, 2> halves_of(const Pack<T, 8> &x, const ScaleShift &norm) {
@@ -89,17 +70,6 @@ FGI_DEVICE Pack<Pack<T, 8>, 2> halves_of(const Pack<T, 8> &x, const ScaleShift &
         halves[1][k] = bit_cast<uint32_t>(__hmin2_nan(bit_cast<Pair<T>>(narrow<T>(u)), bit_cast<Pair<T>>(0)));
     }
     return bit_cast<Pack<Pack<T, 8>, 2>>(halves);
-}
-
-/* True for one lane of the warp. The compiler knows that, and keeps its values in uniform registers. */
-FGI_DEVICE bool is_elected() {
-    int elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
-    return elected;
-}
-
-FGI_DEVICE void show_to_tma_and_products() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 template <class T, bool backward>
