@@ -92,6 +92,7 @@ typedef enum {
     CASES_MEDIUM,  /* random ones of that size, without end */
     CASES_LARGE,   /* enough pixels that a GPU's blocks take several tiles each */
     CASES_GENERAL, /* random, without end, of the ops that no classifier uses; one in eight is of medium size */
+    CASES_ODD,     /* random convolutions, without end, of odd shapes and at the sizes where a GPU's methods change */
 } case_set;
 bool case_at(case_set set, size_t index, char text[CASE_TEXT]); /* false past the last */
 void case_draw(case_set set, size_t index, char text[CASE_TEXT]);

@@ -565,6 +565,56 @@ static void binary_entropy_of_logits(dice *d) {
     maybe(d, 2, "positive");
 }
 
+/* ---- Odd layers ---- */
+
+typedef struct {
+    int in, out, size[2];
+    case_list kernel, stride, padding;
+} layer;
+
+static layer odd_layer(dice *d) {
+    enum { PADDED_3, ANY_WINDOW, HALVING, STEM, POINTWISE, EXPANDING, SUBSAMPLING };
+    const int kind = ONE_OF(d, PADDED_3, PADDED_3, ANY_WINDOW, HALVING, STEM, POINTWISE, POINTWISE, POINTWISE,
+                            EXPANDING, SUBSAMPLING);
+    layer l = {.kernel = {.rank = 2}, .stride = {.rank = 2}, .padding = {.rank = 2}};
+    l.in = kind == STEM ? between(d, 1, 8) : 8 * between(d, 1, kind == POINTWISE ? 40 : 5);
+    l.out = 8 * between(d, 1, kind >= POINTWISE ? 50 : 12);
+    for (int axis = 0; axis < 2; axis++) {
+        const bool is_any = kind == ANY_WINDOW || kind == STEM;
+        const int k = is_any ? between(d, 1, 7) : kind < POINTWISE ? 3 : 1;
+        const int side = one_in(d, 8) ? between(d, 207, 258) : between(d, 1, one_in(d, 2) ? 9 : 40);
+        l.size[axis] = kind == HALVING ? 2 * between(d, 8, 30) : side + k - 1;
+        l.kernel.dims[axis] = k;
+        l.padding.dims[axis] = is_any ? between(d, 0, k) : k / 2;
+        l.stride.dims[axis] = kind == HALVING ? 2 : kind == STEM || kind == SUBSAMPLING ? between(d, 1, 4) : 1;
+    }
+    return l;
+}
+
+/* Some methods want tens of thousands of pixels, so most batches take all that the reference can do in a moment. */
+static void odd_convolution(dice *d) {
+    const layer l = odd_layer(d);
+    const int64_t taps = l.kernel.dims[0] * l.kernel.dims[1];
+    const int64_t work = (int64_t)l.size[0] * l.size[1] * (taps * l.in * l.out + 200 * (int64_t)(l.in + l.out));
+    const bool is_chain = one_in(d, 2);
+    say(d, is_chain ? "chain" : "conv2d_fused");
+    say_list(d, "x", FG_SHAPE(1 + (INT64_C(1) << (one_in(d, 4) ? 26 : 31)) / work, l.in, l.size[0], l.size[1]));
+    say(d, " out=%d", l.out);
+    say_list(d, "kernel", l.kernel);
+    say_list(d, "stride", l.stride);
+    say_list(d, "padding", l.padding);
+    if (maybe(d, 2, "norm"))
+        say(d, " %s",
+            is_chain && taps > 1 && one_in(d, 3) ? "ncrelu"
+            : one_in(d, 2)                       ? "relu"
+                                                 : any_activation(d)->name);
+    if (!one_in(d, 3))
+        say(d, " measure");
+    maybe(d, 3, is_chain ? "twice" : "bias");
+    if (!maybe(d, l.in < 8 ? 2 : 6, "constant=0,3,4,5,6"))
+        maybe(d, 6, "constant=1");
+}
+
 /* ---- Which op ---- */
 
 typedef struct {
@@ -619,6 +669,11 @@ static void say_how_inputs_come(dice *d) {
 }
 
 void case_draw(case_set set, size_t index, char text[CASE_TEXT]) {
+    if (set == CASES_ODD) {
+        text[0] = '\0';
+        odd_convolution(&(dice){.state = index, .text = text});
+        return;
+    }
     const bool general = set == CASES_GENERAL, medium = general ? index % 8 == 7 : set == CASES_MEDIUM;
     const drawing *draws = general ? general_draws : classifier_draws;
     size_t total = 0, row = 0;

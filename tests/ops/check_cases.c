@@ -11,7 +11,7 @@ static const char usage[] =
     "Compares cases of the table with the CPU's f64 results. Lists are separated by commas.\n"
     "  --on LIST      cuda, cpu (default), or values of FG_CPU_ISA\n"
     "  --types LIST   f64, f32, tf32, bf16, f16; default: all but tf32\n"
-    "  --sets LIST    small, random:N, layers, medium:N, general:N, large;\n"
+    "  --sets LIST    small, random:N, layers, medium:N, general:N, odd:N, large;\n"
     "                 default: small,random:1000,layers,medium:200,general:1000\n"
     "  --extras LIST  twice (the same bits), unfused, recorded\n"
     "  --jobs N       cases at a time; default: one a core for cuda, else 1\n"

@@ -261,7 +261,8 @@ static void choose_cases(run *r) {
         case_set set;
         size_t count;
     } sets[] = {{"large", CASES_LARGE, SIZE_MAX}, /* the longest first, so that the jobs end together */
-                {"layers", CASES_LAYERS, SIZE_MAX}, {"medium", CASES_MEDIUM, 200}, {"small", CASES_SMALL, SIZE_MAX},
+                {"layers", CASES_LAYERS, SIZE_MAX}, {"medium", CASES_MEDIUM, 200},
+                {"small", CASES_SMALL, SIZE_MAX},   {"odd", CASES_ODD, 100},
                 {"general", CASES_GENERAL, 1000},   {"random", CASES_RANDOM, 1000}};
     if (!r->what->sets)
         add_case(r, r->what->filter, NULL);

@@ -10,7 +10,7 @@ typedef struct {
      * FG_CPU_ISA=reference, but "cuda" is compared with the best vector set, which is much faster. */
     const char *subjects;
     const char *types; /* of f64, f32, tf32, bf16 and f16 */
-    /* Of small, layers, large, random:N and medium:N. NULL: the filter is the text of the one case to run. */
+    /* Of small, layers, large, random:N, medium:N, general:N and odd:N. NULL: the filter is the one case to run. */
     const char *sets;
     /* Words of which a case must have one: its op, its family (elementwise, reduce, shape, product, loss, conv,
      * involution, columns, pool, norm), or for a convolution depthwise, pointwise or dense. NULL: all. */

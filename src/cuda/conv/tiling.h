@@ -170,10 +170,6 @@ static inline int fgi_band_bytes(const fgi_window *window, int tile_rows) {
     return suits ? (int)fgi_pieces((int64_t)bytes, 128) * 128 : 0;
 }
 
-/* ---- Stem (stem.cu) ---- */
-
-enum { FGI_STEM_WORDS = 16, FGI_STEM_OUTS = 32 }; /* the most 4-byte words of a window, and output channels */
-
 /* ---- Wide (hopper/wide.cu and wide_weight.cu, which check these sums against their layouts) ---- */
 
 enum {
