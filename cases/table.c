@@ -350,7 +350,7 @@ static const char *const layers[] = {
     "dirac_weight x=7,6,2,3 size=2",
     /* Many rows or long ones, rows that are all padding, strides beyond the kernel, and images of one row or pixel */
     "matmul x=1601,19 y=19,21",
-    "chain x=1,16,4,1100 out=16 kernel=3,2 padding=1,0 norm relu measure twice",
+    "chain x=1,40,4,1100 out=16 kernel=3,2 padding=1,0 norm relu measure twice",
     "chain x=3,16,3,300 out=16 kernel=2,1 padding=3,0 norm @ measure",
     "chain x=2,32,41,50 out=16 kernel=2,3 stride=5,4 padding=1,2 dilation=3,1 norm relu twice",
     "chain x=3,32,1,700 out=32 groups=2 kernel=1,4 stride=1,3 padding=0,5 dilation=1,2 twice measure",

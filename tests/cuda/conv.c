@@ -9,8 +9,8 @@ static void expect_agreement(const char *types, const char *sets, const char *fi
     const comparison_result result = compare_cases(&(comparison){"cuda", types, sets, filter, .extras = "twice"});
     if (result.absent && !getenv("FG_TEST_NEEDS_GPU"))
         cr_skip_test("no cuda here");
-    cr_expect_gt(result.comparisons, 0, "%s", filter);
-    cr_expect_eq(result.failures, 0, "%s", filter);
+    cr_expect_gt(result.comparisons, 0, "%s", filter ? filter : sets);
+    cr_expect_eq(result.failures, 0, "%s", filter ? filter : sets);
 }
 
 Test(cuda, conv_without_cudnn) {
@@ -26,6 +26,11 @@ Test(cuda, conv_without_hopper) {
 Test(cuda, conv_without_fused_kernels) {
     setenv("FG_CUDA_PORTABLE", "75", 1);
     expect_agreement("bf16,f16", "small,layers", "pointwise");
+}
+
+/* The methods in combinations that nobody chose */
+Test(cuda, conv_of_odd_layers) {
+    expect_agreement("bf16,f16", "odd:24", NULL);
 }
 
 /* Rows, columns and depths that end inside a tile, and blocks that take several tiles */
