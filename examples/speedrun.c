@@ -261,7 +261,7 @@ static bool parse(const char *argument, const char *prefix, int low, int high, i
 
 int main(int argc, char **argv) {
     const double launch = now();
-    settings s = {.steps = 480, .batch = 1250, .width = 256, .bf16 = 1};
+    settings s = {.steps = 576, .batch = 1250, .width = 256, .bf16 = 1};
     int seed = 0, at = argc > 2 && parse(argv[2], "", 0, INT32_MAX, &seed) ? 3 : 2;
     while (at > 2 && at < argc &&
            (parse(argv[at], "held_out=", 0, INT32_MAX, &s.held_out) || parse(argv[at], "bf16=", 0, 1, &s.bf16) ||
