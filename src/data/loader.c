@@ -109,6 +109,22 @@ static bool has_memory_of_its_own(const fg_context *fg) {
     return fg->device.backend->feed_new != NULL;
 }
 
+/* Where the workers put their images. A GPU reads them from there, through a feed. */
+static void *make_ring(fg_loader *loader, size_t images) {
+    fg_context *fg = loader->arena.fg;
+    const size_t stride = loader->args.stride, bytes = (size_t)loader->largest_part * stride;
+    if (!has_memory_of_its_own(fg))
+        return fgi_arena_alloc(&loader->arena, images, stride);
+    hold(&loader->pixels, fg_empty(fg, FG_U8, FG_SHAPE(2, loader->largest_part, (int64_t)stride), FG_ROW_MAJOR));
+    void *memory = fg_error(fg) ? NULL : fg_mutable_data(loader->pixels, FG_U8, FG_ROW_MAJOR), *ring = NULL;
+    fgi_device *device = fgi_kernel_begin(fg);
+    if (device) {
+        loader->feed = device->backend->feed_new(device, memory, bytes, &ring, images * stride);
+        fgi_kernel_end(fg);
+    }
+    return ring;
+}
+
 static void start_workers(fg_loader *loader) {
     fg_context *fg = loader->arena.fg;
     const int threads = loader->options.workers ? loader->options.workers : fg_thread_count(fg);
@@ -120,17 +136,9 @@ static void start_workers(fg_loader *loader) {
     args->stride = targets->stride =
         loader->target_offset + aligned_bytes(targets->planes * targets->height * targets->width, targets->stored_type);
     args->gathered = true;
-    loader->workers = fgi_workers_new(fg, threads, loader->largest_part, args->stride, make_image, loader);
-    if (!has_memory_of_its_own(fg) || fg_error(fg))
-        return;
-    const size_t bytes = (size_t)loader->largest_part * args->stride;
-    hold(&loader->pixels, fg_empty(fg, FG_U8, FG_SHAPE(2, (int64_t)bytes), FG_ROW_MAJOR));
-    void *memory = fg_error(fg) ? NULL : fg_mutable_data(loader->pixels, FG_U8, FG_ROW_MAJOR);
-    fgi_device *device = fgi_kernel_begin(fg);
-    if (device) {
-        loader->feed = device->backend->feed_new(device, memory, bytes);
-        fgi_kernel_end(fg);
-    }
+    void *ring = make_ring(loader, (size_t)fgi_workers_ring_images(threads, loader->largest_part));
+    if (!fg_error(fg))
+        loader->workers = fgi_workers_new(fg, threads, loader->largest_part, args->stride, ring, make_image, loader);
 }
 
 static void plan_targets(fg_loader *loader) {

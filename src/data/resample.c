@@ -156,18 +156,24 @@ typedef float lanes __attribute__((vector_size(LANES * sizeof(float)), aligned(s
 static void blend_rows(const fgi_picture *picture, fgi_taps *down, int64_t offset, int64_t length,
                        float *restrict line) {
     const int64_t stride = picture->row_stride ? picture->row_stride : (int64_t)picture->width * picture->channels;
+    const uint8_t *bytes = picture->pixels;
     for (int k = 0; k < down->count; k++) {
         const float weight = fgi_weights_of(down)[k];
         const int64_t start = (down->first + k) * stride + offset;
-        if (picture->dtype == FG_U8)
+        if (picture->dtype == FG_U8 && k + 1 < down->count) { /* two rows in one pass over the line */
+            const float next = fgi_weights_of(down)[++k];
             for (int64_t i = 0; i < length; i++)
-                line[i] += weight * (float)((const uint8_t *)picture->pixels)[start + i];
-        else if (picture->deep)
+                line[i] = line[i] + weight * (float)bytes[start + i] + next * (float)bytes[start + stride + i];
+        } else if (picture->dtype == FG_U8) {
+            for (int64_t i = 0; i < length; i++)
+                line[i] += weight * (float)bytes[start + i];
+        } else if (picture->deep) {
             for (int64_t i = 0; i < length; i++)
                 line[i] += weight * fgi_deep_value(((const uint16_t *)picture->pixels)[start + i]);
-        else
+        } else {
             for (int64_t i = 0; i < length; i++)
                 line[i] += weight * ((const float *)picture->pixels)[start + i];
+        }
     }
 }
 
@@ -239,7 +245,8 @@ static void blend_rgb_columns(const fgi_span *span, const axis_taps *across, con
     }
 }
 
-static bool resize(const fgi_picture *picture, const fgi_framing *framing, fgi_workspace *workspace, void *image) {
+static bool resize_by_lines(const fgi_picture *picture, const fgi_framing *framing, fgi_workspace *workspace,
+                            void *image) {
     const fgi_span *rows = &picture->rows, *columns = &picture->columns;
     axis_taps down = {0}, across = {0};
     if (!make_taps(rows, picture->height, framing->filter, workspace, FGI_ROW_TAPS, &down) ||
@@ -263,6 +270,22 @@ static bool resize(const fgi_picture *picture, const fgi_framing *framing, fgi_w
             blend_columns(picture, &across, line, framing->channels, image, row);
     }
     return line != NULL;
+}
+
+/* The same loops in wider vectors. Without FMA they give the same bits. */
+#ifdef __x86_64__
+__attribute__((target("avx2"), flatten)) static bool
+resize_with_avx2(const fgi_picture *picture, const fgi_framing *framing, fgi_workspace *workspace, void *image) {
+    return resize_by_lines(picture, framing, workspace, image);
+}
+#endif
+
+static bool resize(const fgi_picture *picture, const fgi_framing *framing, fgi_workspace *workspace, void *image) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2"))
+        return resize_with_avx2(picture, framing, workspace, image);
+#endif
+    return resize_by_lines(picture, framing, workspace, image);
 }
 
 /* Pillow resizes across first, and clips to bytes before it resizes down. That shows where the bicubic filter

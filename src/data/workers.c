@@ -53,8 +53,12 @@ static void *work(void *argument) {
     return NULL;
 }
 
-fgi_workers *fgi_workers_new(fg_context *fg, int threads, int64_t batch, size_t image_bytes, fgi_image_maker make,
-                             void *user) {
+int64_t fgi_workers_ring_images(int threads, int64_t batch) {
+    return (3 + threads / batch) * batch;
+}
+
+fgi_workers *fgi_workers_new(fg_context *fg, int threads, int64_t batch, size_t image_bytes, void *ring,
+                             fgi_image_maker make, void *user) {
     fgi_workers *self = fgi_calloc(fg, 1, sizeof *self);
     if (!self)
         return NULL;
@@ -62,8 +66,8 @@ fgi_workers *fgi_workers_new(fg_context *fg, int threads, int64_t batch, size_t 
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->work_waits, NULL);
     pthread_cond_init(&self->work_done, NULL);
-    self->depth = 3 + threads / batch;
-    self->ring = fgi_arena_alloc(&self->arena, (size_t)(self->depth * batch), image_bytes);
+    self->depth = fgi_workers_ring_images(threads, batch) / batch;
+    self->ring = ring;
     self->made = fgi_arena_alloc(&self->arena, (size_t)self->depth, sizeof *self->made);
     self->threads = fgi_arena_alloc(&self->arena, (size_t)threads, sizeof *self->threads);
     while (self->thread_count < threads && !fg_error(fg)) {

@@ -7,8 +7,10 @@
 typedef struct fgi_workers fgi_workers;
 typedef bool (*fgi_image_maker)(void *user, int64_t position, void *image, fgi_problem *problem);
 
-fgi_workers *fgi_workers_new(fg_context *fg, int threads, int64_t batch, size_t image_bytes, fgi_image_maker make,
-                             void *user);
+/* They make the images in `ring`, which must have room for this many, and outlive them. */
+int64_t fgi_workers_ring_images(int threads, int64_t batch);
+fgi_workers *fgi_workers_new(fg_context *fg, int threads, int64_t batch, size_t image_bytes, void *ring,
+                             fgi_image_maker make, void *user);
 void fgi_workers_free(fgi_workers *workers);
 
 /* Returns once no image is being made, so that what `make` reads may change. */

@@ -115,8 +115,9 @@ typedef struct {
     void (*replay)(fgi_device *device, void *graph);
     void (*graph_free)(fgi_device *device, void *graph);
     /* A feed copies batches of up to `bytes` to the device while the step before computes. `memory` is 2 * bytes of
-     * the device's. send returns where the copy will be for work queued until the next send. */
-    fgi_feed *(*feed_new)(fgi_device *device, void *memory, size_t bytes);
+     * the device's. The batches are to be made in `host`, pinned memory that the feed owns. send has read its batch
+     * when it returns, and returns where the copy is for work queued until the next send. */
+    fgi_feed *(*feed_new)(fgi_device *device, void *memory, size_t bytes, void **host, size_t host_bytes);
     const void *(*feed_send)(fgi_feed *feed, const void *host, size_t bytes);
     void (*feed_free)(fgi_feed *feed);
 } fgi_backend;

@@ -13,7 +13,7 @@ void fgi_cuda_binary(fgi_device *device, const fgi_binary_args *args);
 void fgi_cuda_check_loss(fgi_device *device, fg_dtype dtype, const void *loss);
 void fgi_cuda_stamp_time(fgi_device *device, int64_t *nanoseconds);
 
-fgi_feed *fgi_cuda_feed_new(fgi_device *device, void *memory, size_t bytes);
+fgi_feed *fgi_cuda_feed_new(fgi_device *device, void *memory, size_t bytes, void **host, size_t host_bytes);
 const void *fgi_cuda_feed_send(fgi_feed *feed, const void *host, size_t bytes);
 void fgi_cuda_feed_free(fgi_feed *feed);
 

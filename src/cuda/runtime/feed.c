@@ -4,42 +4,41 @@
 #include "kernels/batch.h"
 #include "tensor/support.h"
 #include <stdlib.h>
-#include <string.h>
 
 struct fgi_feed {
     fgi_device *device;
     cudaStream_t stream;
-    char *pinned, *memory; /* two slots each */
+    void *pinned;
+    char *memory; /* two slots */
     size_t bytes, slot;
     cudaEvent_t copied, finished[2]; /* finished: all the work that was queued while a slot was the newest */
 };
 
 #define CHECK(call) fgi_cuda_check(feed->device, call, "copying a batch to the GPU")
 
-fgi_feed *fgi_cuda_feed_new(fgi_device *device, void *memory, size_t bytes) {
+fgi_feed *fgi_cuda_feed_new(fgi_device *device, void *memory, size_t bytes, void **host, size_t host_bytes) {
     fgi_feed *feed = fgi_calloc(device->context, 1, sizeof *feed);
     if (!feed)
         return NULL;
     *feed = (fgi_feed){.device = device, .memory = memory, .bytes = bytes};
     /* Queued work may still be using the memory for its last owner. */
     if (fgi_cuda_wait(device, NULL) && CHECK(cudaStreamCreateWithFlags(&feed->stream, cudaStreamNonBlocking)) &&
-        CHECK(cudaMallocHost((void **)&feed->pinned, 2 * bytes)) &&
+        CHECK(cudaMallocHost(&feed->pinned, host_bytes)) &&
         CHECK(cudaEventCreateWithFlags(&feed->copied, cudaEventDisableTiming)))
         for (int i = 0; i < 2; i++)
             CHECK(cudaEventCreateWithFlags(&feed->finished[i], cudaEventDisableTiming | cudaEventBlockingSync));
+    *host = feed->pinned;
     return feed;
 }
 
 const void *fgi_cuda_feed_send(fgi_feed *feed, const void *host, size_t bytes) {
     cudaStream_t compute = fgi_cuda_stream(feed->device);
     const size_t last = feed->slot, slot = feed->slot = 1 - last;
-    char *pinned = feed->pinned + slot * feed->bytes, *memory = feed->memory + slot * feed->bytes;
+    char *memory = feed->memory + slot * feed->bytes;
     if (!CHECK(cudaEventRecord(feed->finished[last], compute)) || !fgi_cuda_wait(feed->device, feed->finished[slot]))
         return NULL;
-    memcpy(pinned, host, bytes);
-    const bool sent = CHECK(cudaMemcpyAsync(memory, pinned, bytes, cudaMemcpyHostToDevice, feed->stream)) &&
-                      CHECK(cudaEventRecord(feed->copied, feed->stream)) &&
-                      CHECK(cudaStreamWaitEvent(compute, feed->copied, 0));
+    const bool sent = CHECK(cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, feed->stream)) &&
+                      CHECK(cudaEventRecord(feed->copied, feed->stream)) && fgi_cuda_wait(feed->device, feed->copied);
     return sent ? memory : NULL;
 }
 
