@@ -134,7 +134,9 @@ static void compare_results(const job *j, const case_results *got, const case_re
     }
     for (int place = 0; place < CASE_INPUTS; place++) {
         const case_array *gradient = &expected->gradients[place];
-        const double sum = share * sqrt((double)expected->out[0].count / fmax((double)gradient->count, 1));
+        /* A weight's terms hold the values of norm(x), which may be well above 1, as the output then is. */
+        const double term = place == CASE_Y && j->c->norm && j->c->kernel.rank ? output_terms : share;
+        const double sum = term * sqrt((double)expected->out[0].count / fmax((double)gradient->count, 1));
         char name[32];
         snprintf(name, sizeof name, "d(%s)", case_input_name(place));
         compare_array(j, name, &got->gradients[place], gradient,
