@@ -130,8 +130,8 @@ REFERENCE_GPU_STEPS = {
     "mobilenet": (256, 2),
     "mobilenet-small": (128, 2),
     "rednet26": (128, 5),
-    "diracnet-28-4": (128, 1.1),
-    "resnet18": (256, 1.1),
+    "diracnet-28-4": (128, 1.45),
+    "resnet18": (256, 1.55),
 }
 GPU_STEPS = REFERENCE_GPU_STEPS | {
     "mobilenetv2_100": (256, 3),
@@ -141,7 +141,7 @@ GPU_STEPS = REFERENCE_GPU_STEPS | {
     "efficientnet_b0": (256, 2.5),
     "resnet50": (128, 1.5),
     "convnext_tiny": (128, 1.6),
-    "unet": (64, 1),
+    "unet": (64, 1.3),
 }
 MOST_GPU_MIB = {
     "mobilenet": 3500,
