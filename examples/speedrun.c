@@ -43,6 +43,11 @@ static part open_part(fg_context *fg, const char *path, settings s, bool trainin
         fg_fail(fg, FG_INVALID, "speedrun: the images must be grey and square, with sides from 8 to %d", MAX_SIDE);
     if (training && info->count - s.held_out < s.batch)
         fg_fail(fg, FG_INVALID, "speedrun: with held_out=%d, fewer than batch=%d images are left", s.held_out, s.batch);
+    bool is_sorted = s.held_out && info->labels;
+    for (int64_t i = 1; is_sorted && i < info->count; i++)
+        is_sorted = info->labels[i - 1] <= info->labels[i];
+    if (is_sorted)
+        fg_fail(fg, FG_INVALID, "speedrun: held_out takes the last images, but these are sorted by class");
     if (s.held_out && !fg_error(fg)) {
         bool *keep = malloc((size_t)info->count * sizeof *keep);
         for (int64_t i = 0; keep && i < info->count; i++)

@@ -32,6 +32,10 @@ Test(speedrun, holds_out_the_last_images_and_needs_no_test_part) {
     cr_expect(isnan(json_field(result->out, "test_accuracy")));
     expect_outcome(speedrun("1"), 1, "has no held-out part");
     expect_outcome(speedrun("1 held_out=37"), 1, "fewer than batch=24 images are left");
+    for (int i = 0; i < 60; i++)
+        labels[i] = (uint8_t)(i / 20);
+    put_idx("data/train-labels-idx1-ubyte", FG_SHAPE(60), labels);
+    expect_outcome(speedrun("1 held_out=12"), 1, "sorted by class");
 }
 
 Test(speedrun, refuses_bad_arguments) {
