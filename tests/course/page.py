@@ -106,6 +106,15 @@ class Page(unittest.TestCase):
         self.shows(".rule.now", "y = silu(x + β)")
         self.visit_every_step()
 
+    def test_a_norm_that_fusion_made_up_is_not_shown(self):
+        self.open("no-norm")
+        self.browser.evaluate("goTo(ops.findIndex(op => op.name === 'conv2d'))")
+        self.shows("#parts", "Stands for: ncrelu → conv2d")
+        self.shows(".rule.now", "y = W im2col(u), with u = ncrelu(x)")
+        self.browser.press("ArrowRight")
+        self.shows(".rule", "y = x · gate", "dx = h, with h = g · gate")
+        self.visit_every_step()
+
     def test_mobilenet_is_small_and_its_layers_collapse(self):
         self.open("mobilenet")
         self.assertLess(self.path.stat().st_size, 5e6)

@@ -35,6 +35,19 @@ static void block(fg_context *fg) {
     fg_backward(loss);
 }
 
+static fg_tensor ncrelu_and_gate(fg_module *self, fg_tensor x, void *user) {
+    (void)self, (void)user;
+    const fg_tensor weight = fg_randn(x.context, FG_F32, FG_SHAPE(2, 4, 3, 3));
+    const fg_tensor y = fg_conv2d(fg_ncrelu(fg_max_pool2d(x, FG_WINDOW(.kernel = 2))), weight, FG_NONE, NULL);
+    return fg_mul(y, fg_randn(x.context, FG_F32, FG_SHAPE(2, 2, 1, 1)));
+}
+
+/* Two chains that fusion gives a norm which changes nothing */
+static void no_norm(fg_context *fg) {
+    const fg_tensor x = fg_require_grad(fg_randn(fg, FG_F32, FG_SHAPE(2, 2, 8, 8)));
+    fg_backward(fg_sum(fg_forward(fg_nn_module(fg, FG_MODULE(.forward = ncrelu_and_gate)), x)));
+}
+
 static void mobilenet(fg_context *fg) {
     const fg_tensor images = fg_set_name(fg_randn(fg, FG_F32, FG_SHAPE(2, 3, 224, 224)), "images");
     const fg_tensor labels = fg_set_name(fg_full(fg, FG_I64, FG_SHAPE(2), 3), "labels");
@@ -118,9 +131,9 @@ int main(void) {
     static const struct {
         const char *path;
         void (*run)(fg_context *fg);
-    } pages[] = {{"scalars.html", scalars},    {"block.html", block}, {"mobilenet.html", mobilenet},
-                 {"long.html", long_chain},    {"odd.html", odd},     {"nan.html", not_finite},
-                 {"first.html", second_order}, {NULL, trace_cases}};
+    } pages[] = {{"scalars.html", scalars},    {"block.html", block},     {"mobilenet.html", mobilenet},
+                 {"long.html", long_chain},    {"odd.html", odd},         {"nan.html", not_finite},
+                 {"first.html", second_order}, {"no-norm.html", no_norm}, {NULL, trace_cases}};
     int failures = 0;
     for (size_t i = 0; i < sizeof pages / sizeof *pages; i++) {
         fg_context *fg = fg_open(NULL);

@@ -113,23 +113,23 @@ const isNormPass = op => op.builtin && ["affine_act", "norm_mean"].includes(op.n
 const isFusedPool = op => op.builtin && op.name === "max_pool2d" && op.inputCount > 1;
 
 // Fusion treats the bias of the layer before as a norm whose mean is 0, and whose variance and γ are 1. The page shows
-// the bias alone.
+// the bias alone. Before a gate or an NCReLU even the bias may be made up, as zeros, and then it shows nothing.
 for (const op of ops.filter(op => isConvolution(op) || isNormPass(op) || isFusedPool(op))) {
   const isAll = (tensor, x) => tensor?.kind === "constant" && tensor.name === "constant" && tensor.value &&
                                (tensor.value.values || [tensor.value.low, tensor.value.high]).every(v => v === x);
   op.onlyBias = op.settings.get("epsilon") === "0" && [0, 1, 1].every((x, i) => isAll(op.inputs[1 + i], x));
-  if (op.onlyBias) op.inputs.fill(null, 1, 4);
+  if (op.onlyBias) op.inputs.fill(null, 1, isAll(op.inputs[4], 0) ? 5 : 4);
 }
 
 // How the op reads x: a formula, its name in a list of ops, and its name in a sentence
-const readingOf = op => (op.onlyBias ? ["x + β", "add (the last layer's bias)", "the bias"]
-                                     : ["norm(x)", "batch norm (normalising)", "the norm"]);
+const readingOf = op => (!op.onlyBias ? ["norm(x)", "batch norm (normalising)", "the norm"]
+                         : op.inputs[4] ? ["x + β", "add (the last layer's bias)", "the bias"] : ["x"]);
 
 const MEASURING = "g first gains (d mean + 2 · d variance · (y − mean)) / n.";
 
 function convolutionRule(op) {
-  const [, , , , norm, , bias, gate] = op.inputs, activation = activationOf(op), measures = op.outputs.length > 1;
-  const [normed, applying, theNorm] = readingOf(op);
+  const [, , , , , , bias, gate] = op.inputs, activation = activationOf(op), measures = op.outputs.length > 1;
+  const [normed, applying, theNorm] = readingOf(op), norm = op.inputs[4] || op.onlyBias;
   const x = norm ? "u" : "x", dense = op.name === "linear" || op.name === "conv2d_1x1";
   const columns = dense ? x : `im2col(${x})`, read = inside(activation, normed) + (gate ? " · gate" : "");
   return {
@@ -144,7 +144,7 @@ function convolutionRule(op) {
 }
 
 function poolRule(op) {
-  const norm = op.inputs[4], activation = activationOf(op), measures = op.outputs.length > 1;
+  const norm = op.inputs[4] || op.onlyBias, activation = activationOf(op), measures = op.outputs.length > 1;
   const [normed, applying, theNorm] = readingOf(op);
   return {
     inputs: NORM_INPUTS,
@@ -166,7 +166,8 @@ function normRule(op) {
   return {
     inputs: [...NORM_INPUTS, "residual", ...NORM_INPUTS.slice(1).map(name => "residual's " + name), "gate"],
     forward: `y = ${pools ? "each image's mean of " : ""}${value}`,
-    backward: `dx = h${op.onlyBias ? "" : " · γ / √(variance + ε)"};  dβ = Σ h, with h = ${h}`,
+    backward: `dx = h${op.onlyBias ? "" : " · γ / √(variance + ε)"}${op.inputs[4] ? ";  dβ = Σ h" : ""}, ` +
+              `with h = ${h}`,
     remarks: op.onlyBias ? [] : [NORM, "The mean and the variance get gradients of their own, like any other input."],
     parts: residual ? present(applying, gating, residualNorm && "the residual's batch norm", "add", activation)
                     : present(applying, activation, gating, pools && "mean_over"),
