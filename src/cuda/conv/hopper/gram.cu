@@ -45,7 +45,7 @@ static_assert(sizeof(Tables) == FGI_GRAM_TABLE_BYTES && FGI_GRAM_ROWS == side);
 
 /* A barrier of the whole block, which its warpgroups reach in different branches */
 FGI_DEVICE void sync_groups() {
-    asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+    asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
 }
 
 FGI_DEVICE void publish_tiles() {
