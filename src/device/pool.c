@@ -3,7 +3,8 @@
 #include <string.h>
 
 /* Small blocks share segments of their own. A GPU's segments are whole pages of SEGMENT_GRAIN. A CPU has smaller pages,
- * so there any block over HOST_GRAIN is large, and gets a segment that it nearly fills. */
+ * so there any block over HOST_GRAIN is large, and a segment of over SEGMENT_GRAIN is nearly filled. None is smaller,
+ * or it could not be a huge page, which saves 511 page faults. */
 enum { SMALL_BYTES = 1 << 20, SEGMENT_GRAIN = 2 << 20, HOST_GRAIN = 64 << 10, LONGEST_SEARCH = 64 };
 
 static size_t round_up(size_t bytes, size_t grain) {
@@ -120,7 +121,8 @@ static fgi_block *new_segment(fg_context *fg, bool small, size_t bytes) {
 static fgi_block *grow(fg_context *fg, bool small, size_t bytes) {
     const size_t traded = trim(fg, small);
     const size_t grain = small || fg->device.is_cuda ? SEGMENT_GRAIN : HOST_GRAIN;
-    const size_t roomy = fg->runtime.pool.off ? bytes : round_up(traded > bytes ? traded : bytes, grain);
+    const size_t least = traded > SEGMENT_GRAIN ? traded : SEGMENT_GRAIN;
+    const size_t roomy = fg->runtime.pool.off ? bytes : round_up(least > bytes ? least : bytes, grain);
     fgi_block *block = new_segment(fg, small, roomy);
     if (block)
         return block;
