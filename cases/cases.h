@@ -79,7 +79,7 @@ struct op_case {
     bool nearest, bicubic, corners; /* of interpolate */
     bool unfused;                   /* call the composition that conv2d_fused stands for */
     bool shortcut, pool, twice;     /* of a chain: see fused.c */
-    bool maximum, scaled;           //
+    bool maximum, scaled, expanded; //
     case_input in[CASE_INPUTS];
 };
 

@@ -88,7 +88,20 @@ static void transposed_inputs(op_case *c) {
     add_bias(c, out);
 }
 
+static void expansion_inputs(op_case *c) {
+    const int64_t in = c->x.dims[1], out = case_along(c->out, 0, in);
+    const int64_t taps = case_along(c->kernel, 0, 1) * case_along(c->kernel, 1, 1);
+    c->in[CASE_Y] = input(CASE_CENTRED, FG_SHAPE(out, in, 1, 1), 2 / sqrt((double)in));
+    c->in[CASE_BIAS] = input(CASE_NONZERO, FG_SHAPE(out, 2 + taps), 1.5);
+    if (c->norm)
+        norm_inputs(c);
+}
+
 static void chain_inputs(op_case *c) {
+    if (c->expanded) {
+        expansion_inputs(c);
+        return;
+    }
     if (!c->maximum)
         (c->kernel.rank ? conv_inputs : affine_act_inputs)(c);
     else if (c->norm)

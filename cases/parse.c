@@ -23,6 +23,7 @@ static const field fields[] = {
     FIELD(unfused, FLAG), FIELD(weighted, FLAG), FIELD(shortcut, FLAG), FIELD(pool, FLAG), FIELD(twice, FLAG),
     FIELD(output_padding, LIST), FIELD(positive, FLAG), FIELD(soft, FLAG), FIELD(summed, FLAG), FIELD(unreduced, FLAG),
     FIELD(nearest, FLAG), FIELD(bicubic, FLAG), FIELD(corners, FLAG), FIELD(maximum, FLAG), FIELD(scaled, FLAG),
+    FIELD(expanded, FLAG),
 };
 // clang-format on
 

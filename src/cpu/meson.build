@@ -18,6 +18,7 @@ sources += files(
   'pooled_moments.c',
   'threads.c',
   'reference/elementwise.c',
+  'reference/expansion.c',
   'reference/layer_norm.c',
   'reference/norm_and_conv.c',
   'reference/product.c',

@@ -92,6 +92,9 @@ kernels = [
   'conv/depthwise/any_window',
   'conv/depthwise/backward',
   'conv/depthwise/forward',
+  'conv/expansion/backward',
+  'conv/expansion/forward',
+  'conv/expansion/moments',
   'conv/fused/backward',
   'conv/fused/forward',
   'conv/hopper/dense_weight',
@@ -111,7 +114,8 @@ kernels = [
 subdir('ops')
 # These apply the table of activations. An exact f32 division would be a call there, for every value; this one is within
 # 2 ulp, and by a constant it is a product.
-with_activations = ['conv/depthwise/backward', 'conv/depthwise/forward', 'conv/fused/backward', 'conv/fused/forward',
+with_activations = ['conv/depthwise/backward', 'conv/depthwise/forward', 'conv/expansion/backward',
+                    'conv/expansion/forward', 'conv/fused/backward', 'conv/fused/forward',
                     'conv/hopper/dense_weight', 'conv/hopper/halo', 'conv/hopper/transposed_backward',
                     'conv/hopper/wide', 'conv/hopper/wide_weight', 'ops/max_pool', 'ops/norm']
 private_args = ['-I' + meson.project_source_root() / 'src', '-I' + meson.project_build_root()]

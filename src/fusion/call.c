@@ -77,6 +77,12 @@ void fgi_call_free(fgi_call *call) {
 }
 
 void fgi_operands_of(const fgi_call *call, fg_tensor in[FGI_MOST_OPERANDS]) {
+    if (call->result && !call->outdated)
+        fgi_measure_norm(call->result->deferred);
+    fgi_operands_so_far(call, in);
+}
+
+void fgi_operands_so_far(const fgi_call *call, fg_tensor in[FGI_MOST_OPERANDS]) {
     if (call->outdated)
         fg_fail(call->context, FG_INVALID, "%s: fg_set_frozen changed its operand during an error; call it again",
                 call->name);

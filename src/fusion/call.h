@@ -9,7 +9,7 @@
 #include "defer.h"
 
 /* A chain's calls have places 0 to FGI_LONGEST_CHAIN - 1, and the norm of a sum's second term has the one after. */
-enum { FGI_LONGEST_CHAIN = 5, FGI_SHORTCUT = FGI_LONGEST_CHAIN, FGI_CHAIN_PLACES };
+enum { FGI_LONGEST_CHAIN = 6, FGI_SHORTCUT = FGI_LONGEST_CHAIN, FGI_CHAIN_PLACES };
 
 struct fgi_call {
     fg_context *context;
@@ -47,6 +47,9 @@ fgi_tensor *fgi_new_deferred(const fgi_request *request); /* NULL after an error
 void fgi_call_new(const fgi_request *request, fgi_tensor *result);
 /* Retains x (or NULL) as an operand, in the place of the last. */
 void fgi_set_operand(fgi_call *call, int index, fgi_tensor *x);
+/* Handles to them. An unmeasured norm has no mean and no variance among them. */
+void fgi_operands_so_far(const fgi_call *call, fg_tensor in[FGI_MOST_OPERANDS]);
+/* All that it needs to run. For an unmeasured norm, this first runs whatever takes the moments. */
 void fgi_operands_of(const fgi_call *call, fg_tensor in[FGI_MOST_OPERANDS]);
 
 /* Between these two, ops run as if at the time of the call, in a scope of their own. */
@@ -67,6 +70,9 @@ fg_tensor fgi_in_shape(fg_tensor x, const fg_shape *shape);
 /* ---- defer.c ---- */
 
 void fgi_compute_alone(fgi_tensor *deferred);
+void fgi_read_exposed_operands(fgi_tensor *deferred); /* of a new call */
+/* fgi_measure_deferred, whoever is calling */
+bool fgi_run_measuring(fg_tensor x, const fg_running_options *running, fg_measured *measured);
 
 /* ---- patterns.c ---- */
 
@@ -83,6 +89,25 @@ fg_measured fgi_run_chain(const fgi_chain *chain, const fg_running_options *meas
 /* Before an activation or a gate: turns a pending op with a bias into that op, which runs, and a pending norm that adds
  * it. A gate comes only with a norm, so it asks for one `even_if_none`, which then adds zeros. */
 void fgi_split_bias(fgi_tensor *deferred, bool even_if_none);
+
+/* Is this the call of a 1x1 convolution that could fuse with a batch norm and a depthwise convolution after it? */
+bool fgi_may_start_expansion(fgi_call *call);
+
+/* ---- waiting.c ---- */
+
+bool fgi_is_unmeasured(const fgi_call *call);
+void fgi_measure_norm(fgi_call *norm); /* unless it is no norm, or has its moments */
+
+/* A kernel that takes the norm's moments runs between these two. After an error the update is still owed. */
+typedef struct fgi_waiting fgi_waiting;
+typedef struct {
+    fgi_waiting *waiting; /* NULL if none is */
+    fg_running_options running;
+} fgi_update_owed;
+fgi_update_owed fgi_begin_update(const fgi_call *norm);
+void fgi_end_update(fg_context *fg, const fgi_update_owed *update);
+/* Gives up the update, if a call from number `first` on owes it. */
+void fgi_forget_waiting(fg_context *fg, uint64_t first);
 
 /* ---- unfuse.c ---- */
 

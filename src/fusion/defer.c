@@ -8,7 +8,7 @@ static bool may_defer(const fg_context *fg) {
 
 /* A write through a raw pointer, or by another framework, cannot be seen coming, so such an operand is read at once. If
  * it is small beside the result, a copy costs less than a lost fusion. */
-static void read_exposed_operands(fgi_tensor *y) {
+void fgi_read_exposed_operands(fgi_tensor *y) {
     fgi_call *call = y->deferred;
     bool exposed[FGI_MOST_OPERANDS];
     size_t bytes = 0;
@@ -31,6 +31,15 @@ static bool is_shortcut(const fgi_request *request, int index) {
            term->deferred->recording == term->context->tape.recording;
 }
 
+static bool reads_awaited(const fgi_request *request) {
+    for (int i = 0; i < FGI_MOST_OPERANDS; i++) {
+        const fgi_tensor *x = fgi_peek(request->in[i]);
+        if (x && !x->deferred && x->storage->awaited)
+            return true;
+    }
+    return false;
+}
+
 fg_tensor fgi_defer(const fgi_request *request) {
     fg_context *fg = request->in[0].context;
     if (!may_defer(fg))
@@ -38,6 +47,8 @@ fg_tensor fgi_defer(const fgi_request *request) {
     for (int i = 1; i < FGI_MOST_OPERANDS; i++)
         if (fgi_is_deferred(request->in[i]) && !is_shortcut(request, i))
             fgi_compute(fgi_peek(request->in[i]));
+    if (reads_awaited(request)) /* or the late write would make this call go first */
+        fgi_end_waiting(fg);
     fgi_tensor *x = fgi_peek(request->in[0]);
     const bool follows_norm = request->kind == FGI_ACTIVATION_OP || request->kind == FGI_GATE_OP;
     if (follows_norm && x->deferred && x->deferred->recording == fg->tape.recording)
@@ -54,8 +65,14 @@ fg_tensor fgi_defer(const fgi_request *request) {
     }
     if (chain.length == 1 && x->deferred)
         fgi_compute(x);
-    read_exposed_operands(y);
+    fgi_read_exposed_operands(y);
     return fgi_handle_unless_failed(fg, y);
+}
+
+bool fgi_norm_may_wait(fg_tensor x) {
+    fgi_call *call = fgi_is_deferred(x) ? fgi_peek(x)->deferred : NULL;
+    return call && may_defer(x.context) && call->recording == x.context->tape.recording &&
+           fgi_may_start_expansion(call);
 }
 
 /* Gives a deferred tensor the storage and the node of its value, and takes its call away. */
@@ -120,20 +137,28 @@ void fgi_compute(fgi_tensor *x) {
         fgi_compute_alone(x);
 }
 
-bool fgi_measure_deferred(fg_tensor handle, const fg_running_options *running, fg_measured *measured) {
-    fg_context *fg = handle.context;
-    if (!fgi_is_deferred(handle))
-        return false;
-    const fg_tensor written[] = {running->mean, running->variance};
-    for (int i = 0; i < 2 && fgi_given(written[i]); i++) /* the chain itself may read them */
-        fgi_before_write(fgi_peek(written[i]));
-    fgi_call *call = fgi_peek(handle)->deferred;
+bool fgi_run_measuring(fg_tensor x, const fg_running_options *running, fg_measured *measured) {
+    fgi_call *call = fgi_is_deferred(x) ? fgi_peek(x)->deferred : NULL;
     const bool can_measure = call && (call->kind == FGI_CONV_OP || call->kind == FGI_MAX_POOL_OP);
-    if (!can_measure || call->recording != fg->tape.recording || !may_defer(fg))
+    if (!can_measure || call->recording != x.context->tape.recording)
         return false;
     const fgi_chain chain = fgi_match(call);
     *measured = compute_chain(&chain, running);
     return true;
+}
+
+bool fgi_measure_deferred(fg_tensor handle, const fg_running_options *running, fg_measured *measured) {
+    fg_context *fg = handle.context;
+    if (!fgi_is_deferred(handle))
+        return false;
+    const fgi_tensor *const written[] = {fgi_peek(running->mean), fgi_peek(running->variance),
+                                         fgi_peek(running->batches)};
+    for (int i = 0; i < 3 && written[i]; i++) { /* the chain may read them, or a waiting norm of it write them */
+        fgi_before_write(written[i]);
+        if (written[i]->storage->awaited)
+            fgi_end_waiting(fg);
+    }
+    return may_defer(fg) && fgi_run_measuring(handle, running, measured);
 }
 
 /* Newest first, so that a chain's inner calls are absorbed, not run. */
@@ -150,5 +175,6 @@ void fgi_compute_unread(fg_context *fg) {
             return;
         call = fg->calls.newest;
     }
+    fgi_end_waiting(fg);
     fg->calls.made_when_computed = fg->calls.made;
 }

@@ -51,6 +51,11 @@ int fgi_length_of_term(fg_tensor x);
  * checked. */
 bool fgi_measure_deferred(fg_tensor x, const fg_running_options *running, fg_measured *measured);
 
+/* Is x a deferred convolution that may never have to be stored? Then a batch norm of it need not measure it yet. */
+bool fgi_norm_may_wait(fg_tensor x);
+/* Defers such a norm, whose request has no mean and no variance. FG_NONE if it must measure at once after all. */
+fg_tensor fgi_defer_unmeasured(const fgi_request *norm, const fg_running_options *running);
+
 /* ---- For those who run modules ---- */
 
 /* Forgets the fusions that nobody can ask to undo any more, and so frees their operands. */

@@ -1,1 +1,1 @@
-sources += files('call.c', 'defer.c', 'patterns.c', 'unfuse.c', 'writes.c')
+sources += files('call.c', 'defer.c', 'patterns.c', 'unfuse.c', 'waiting.c', 'writes.c')

@@ -2,7 +2,7 @@
 #include "call.h"
 #include "kernels/conv.h"
 #include "ops/op.h"
-#include "ops/window/conv.h"
+#include "ops/window/expansion.h"
 #include "ops/window/pool.h"
 
 typedef struct {
@@ -147,7 +147,7 @@ static fg_measured run_max_pool(const fgi_chain *chain, const fg_running_options
 
 /* ---- A convolution or a linear op applies a norm as it loads, and a convolution can measure what it stores ---- */
 
-static bool takes_gate(const fgi_conv_attrs *conv) {
+static bool is_1x1(const fgi_conv_attrs *conv) {
     return conv->form.groups == 1 && fgi_is_pointwise(&conv->form.window);
 }
 
@@ -162,7 +162,7 @@ static bool fits_on_load(const fgi_chain *chain) {
     /* A clamp costs next to nothing, but a smooth activation is not worked out for one reader after another. */
     const bool is_repeated = norm.last_step->loaded && !fgi_class_of(norm.attrs.activation.kind).is_clamp;
     return !is_repeated && has_one_activation(&norm) && (!is_ncrelu(&norm) || takes_ncrelu(last->attrs)) &&
-           (!norm.gates[0] || takes_gate(last->attrs)) &&
+           (!norm.gates[0] || is_1x1(last->attrs)) &&
            z->dtype == last->result->dtype && /* else z must be normalised before it is rounded to 16 bits */
            (last->kind == FGI_LINEAR_OP ? z->shape.rank == 2 : norm.same_shape);
 }
@@ -208,12 +208,91 @@ static bool has_bias(const fgi_chain *chain) {
     return chain->calls[0]->operands[2] != NULL;
 }
 
+/* ---- Two such convolutions, the norm between which has not measured the first one's result ---- */
+
+/* A convolution, with the norm that it reads through */
+static fgi_conv_attrs conv_of(const fgi_chain *chain) {
+    const normed norm = norm_of(chain);
+    fgi_conv_attrs conv = *(const fgi_conv_attrs *)chain->calls[0]->attrs;
+    conv.has_norm = norm.call != NULL;
+    conv.norm = norm.attrs;
+    return conv;
+}
+
+/* The calls from the last back to the nearest norm */
+static fgi_chain later_half(const fgi_chain *chain) {
+    fgi_chain half = *chain;
+    half.length = chain->calls[1]->kind == FGI_NORM_OP ? 2 : 3;
+    return half;
+}
+
+/* No bias and no gate; and its input is in memory, or else a norm that it can apply. */
+static bool is_plain(const fgi_chain *chain) {
+    const normed norm = norm_of(chain);
+    return !has_bias(chain) && !norm.gates[0] &&
+           (norm.call ? fits_on_load(chain) : !chain->calls[0]->operands[0]->deferred);
+}
+
+bool fgi_may_start_expansion(fgi_call *call) {
+    /* The node saves more than the separate ops would with a frozen weight. */
+    if (call->kind != FGI_CONV_OP || !is_1x1(call->attrs) || (call->recording && !fgi_requires_grad(call->operands[1])))
+        return false;
+    const fgi_chain chain = fgi_match(call);
+    const fgi_conv_attrs expand = conv_of(&chain);
+    return is_plain(&chain) && fgi_fuses_expansion(call->context, &expand, NULL);
+}
+
+static bool fits_expansion(const fgi_chain *chain) {
+    const fgi_chain later = later_half(chain);
+    fgi_call *first = chain->calls[later.length];
+    const normed middle = norm_of(&later);
+    const fgi_conv_attrs depthwise = conv_of(&later);
+    if (depthwise.form.groups == 1 || !fgi_is_unmeasured(middle.call) || !is_plain(&later) ||
+        !fgi_may_start_expansion(first))
+        return false;
+    const fgi_chain earlier = fgi_match(first);
+    const fgi_conv_attrs expand = conv_of(&earlier);
+    return fgi_fuses_expansion(first->context, &expand, &depthwise);
+}
+
+static fg_measured run_expansion(const fgi_chain *chain, const fg_running_options *measure) {
+    const fgi_chain later = later_half(chain), earlier = fgi_match(chain->calls[later.length]);
+    const fgi_call *middle = norm_of(&later).call, *first = earlier.calls[0], *input = norm_of(&earlier).call;
+    fg_context *fg = first->context;
+    fg_tensor in[FGI_EXPANSION_INPUTS], own[FGI_MOST_OPERANDS];
+    fgi_operands_of(first, own);
+    fgi_operands_of(input ? input : first, in);
+    for (int i = FGI_NORM_MEAN; !input && i < FGI_NORM_INPUTS; i++)
+        in[i] = FG_NONE;
+    in[FGI_EXPAND_WEIGHT] = own[1];
+    fgi_operands_so_far(middle, own);
+    in[FGI_GAMMA] = own[FGI_NORM_WEIGHT];
+    in[FGI_BETA] = own[FGI_NORM_BIAS];
+    fgi_operands_of(later.calls[0], own);
+    in[FGI_DEPTHWISE_WEIGHT] = own[1];
+
+    const uint64_t first_node = fg->tape.nodes_made;
+    const fgi_update_owed update = fgi_begin_update(middle);
+    fgi_expansion_attrs attrs = {conv_of(&earlier), conv_of(&later)};
+    attrs.expand.running = update.running;
+    attrs.depthwise.measures = measure != NULL;
+    if (measure)
+        attrs.depthwise.running = *measure;
+    const fg_measured z = fgi_expand_depthwise(&attrs, in);
+    fgi_end_update(fg, &update);
+    if (!(input ? earlier.calls[1]->result->will_require_grad : fgi_requires_grad(first->operands[0])))
+        fgi_copy_on_write(first->operands[1], first_node); /* alone, it saves its weight only for dx */
+    return z;
+}
+
 /* ---- The table. A chain of one op waits for what follows; longer rows come first. ---- */
 
 // clang-format off
 #define ONE(op) {FGI_##op##_OP, false}
 #define MAYBE(op) {FGI_##op##_OP, true}
 static const fgi_pattern patterns[] = {
+    {{ONE(CONV), MAYBE(ACTIVATION), ONE(NORM), ONE(CONV), MAYBE(ACTIVATION), MAYBE(NORM)},
+                                                                            fits_expansion,   run_expansion},
     {{ONE(CONV), MAYBE(GATE), MAYBE(ACTIVATION), ONE(NORM)},                fits_on_load,     run_convolution},
     {{ONE(LINEAR), MAYBE(ACTIVATION), ONE(NORM)},                           fits_on_load,     run_convolution},
     {{ONE(MEAN), MAYBE(ACTIVATION), ONE(NORM)},                             fits_pooling,     run_mean},

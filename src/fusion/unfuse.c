@@ -121,5 +121,7 @@ void fgi_finish_calls(fg_context *fg, uint64_t first) {
             fgi_compute(call->result);
         else
             fgi_run_recipe(call);
+    fgi_end_waiting(fg);
+    fgi_forget_waiting(fg, first); /* after an error, which may have left z's operands unwritten */
     fgi_drop_recipes(fg, false);
 }

@@ -19,6 +19,7 @@ sources += files(
   'window/conv.c',
   'window/conv_transpose.c',
   'window/dirac.c',
+  'window/expansion.c',
   'window/im2col.c',
   'window/interpolate.c',
   'window/involution.c',

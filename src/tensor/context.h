@@ -50,6 +50,7 @@ typedef struct {
     fgi_call *newest;
     uint64_t made, made_when_computed; /* how many there have been: by now, and by the last fgi_compute_unread */
     size_t count, count_when_swept;    /* how many are listed: now, and after the last fgi_drop_recipes */
+    struct fgi_waiting *waiting;       /* a batch norm whose running statistics have yet to move, or NULL */
 } fgi_calls;
 
 /* A run of calls that each left more handles in one scope */

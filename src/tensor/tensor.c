@@ -105,8 +105,10 @@ void fgi_release(fgi_tensor *x) {
 static void *first_element(const fgi_tensor *x, bool written) {
     if (!x)
         return NULL;
-    if (x->storage->awaited && x->context->status == FG_OK)
+    if (x->storage->awaited && x->context->status == FG_OK) {
         fgi_launch_postponed(x->context);
+        fgi_end_waiting(x->context);
+    }
     if (x->context->watch)
         fgi_watch_access(x, written);
     fgi_memory_use(x->context, &x->context->runtime, x->storage, written);

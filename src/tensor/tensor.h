@@ -14,7 +14,7 @@ struct fgi_storage {
     bool copy_on_write;    /* some saved tensor wants to move to a copy before the next write */
     bool borrows;          /* the block is its twin's, to which it holds a reference */
     bool gets_rounded;     /* a convolution has wanted it, or a weight made from it, in 16 bits */
-    bool awaited;          /* a postponed kernel has its address, and must run before anyone else gets that */
+    bool awaited;          /* postponed work will use it, and must run before anyone else gets its address */
     uint32_t late_readers; /* the deferred calls that have yet to read it */
     fgi_storage *twin;     /* shares the block until either is written: see device/inputs.h */
 };
@@ -52,6 +52,7 @@ bool fgi_before_need_of_grad_changes(const fgi_tensor *x);
 void fgi_unfuse(fg_context *fg, const fgi_tensor *x);
 /* Forgets how to undo fusions: all, or those that the program can no longer ask to have undone. */
 void fgi_drop_recipes(fg_context *fg, bool all);
+void fgi_end_waiting(fg_context *fg); /* lets a batch norm that has put off its moments take them */
 /* ops/window/weights.c: runs the backward kernels that have waited for each other, to share one launch. After an
  * error it drops them. */
 void fgi_launch_postponed(fg_context *fg);

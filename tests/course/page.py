@@ -115,6 +115,13 @@ class Page(unittest.TestCase):
         self.shows(".rule", "y = x · gate", "dx = h, with h = g · gate")
         self.visit_every_step()
 
+    def test_a_block_that_stores_no_expanded_tensor_says_so(self):
+        self.open("expansion")
+        self.browser.evaluate("goTo(0)")
+        self.shows("#parts", "Stands for: conv2d_1x1 → batch norm → relu6 → conv2d_depthwise")
+        self.shows(".rule.now", "y = K im2col(relu6(norm(e))), with e = W x")
+        self.visit_every_step()
+
     def test_mobilenet_is_small_and_its_layers_collapse(self):
         self.open("mobilenet")
         self.assertLess(self.path.stat().st_size, 5e6)

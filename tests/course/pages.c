@@ -2,6 +2,7 @@
 #include "cases.h"
 #include <fusegrad.h>
 #include <math.h>
+#include <stdlib.h>
 
 static fg_tensor variable(fg_context *fg, const char *name, double value) {
     return fg_require_grad(fg_set_name(fg_full(fg, FG_F64, FG_SCALAR, value), name));
@@ -46,6 +47,20 @@ static fg_tensor ncrelu_and_gate(fg_module *self, fg_tensor x, void *user) {
 static void no_norm(fg_context *fg) {
     const fg_tensor x = fg_require_grad(fg_randn(fg, FG_F32, FG_SHAPE(2, 2, 8, 8)));
     fg_backward(fg_sum(fg_forward(fg_nn_module(fg, FG_MODULE(.forward = ncrelu_and_gate)), x)));
+}
+
+/* On a CPU only the reference kernels fuse this, so it has a context of its own. */
+static fg_status expansion(void) {
+    setenv("FG_CPU_ISA", "reference", 1);
+    fg_context *fg = fg_open(FG_CONTEXT(.device = "cpu"));
+    fg_record_page(fg, "expansion.html");
+    fg_module *net = fg_nn_sequential(fg);
+    fg_nn_append(net, "expand", fg_nn_conv2d(fg, 2, 6, FG_NO_BIAS, FG_WINDOW(.kernel = 1)));
+    fg_nn_append(net, "bn", fg_nn_batch_norm(fg, 6, NULL));
+    fg_nn_append(net, "act", fg_nn_relu6(fg));
+    fg_nn_append(net, "depthwise", fg_nn_depthwise(fg, 6, FG_NO_BIAS, FG_WINDOW(.kernel = 3)));
+    fg_backward(fg_sum(fg_forward(net, fg_randn(fg, FG_F32, FG_SHAPE(2, 2, 4, 4)))));
+    return fg_close(fg);
 }
 
 static void mobilenet(fg_context *fg) {
@@ -141,5 +156,5 @@ int main(void) {
         pages[i].run(fg);
         failures += fg_close(fg) != FG_OK;
     }
-    return failures;
+    return failures + (expansion() != FG_OK);
 }

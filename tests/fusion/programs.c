@@ -17,6 +17,7 @@ typedef struct {
     uint64_t seed;
     bool replayed;  /* as a step, so it cannot touch the host */
     bool no_passes; /* leaves out backward passes */
+    bool inverted;  /* mostly has the ops of inverted residuals, in their order */
 
     fg_context *fg;
     fg_shape shape;
@@ -27,7 +28,7 @@ typedef struct {
     int value_count, kept_count;
     fg_tensor sights[MOST_SIGHTS]; /* copies of what it has seen, flattened */
     int64_t lengths[MOST_SIGHTS];
-    int sight_count, fused_nodes, undone_nodes;
+    int sight_count, fused_nodes, undone_nodes, expansions, convolutions;
     double *pointer; /* from fg_mutable_data, to the first element of `exposed` */
     fg_tensor exposed;
 } program;
@@ -82,13 +83,14 @@ static fg_module *layer(program *p, const char *kind) {
 }
 
 static void convolve(program *p) {
-    const int kind = p->shape.rank == 4 ? below(p, 4) : 3, groups = kind == 2 ? (int)p->shape.dims[1] : 1;
+    const int kind = p->shape.rank != 4 ? 3 : p->inverted && !one_in(p, 8) ? 1 + p->convolutions++ % 2 : below(p, 4);
+    const int groups = kind == 2 ? (int)p->shape.dims[1] : 1, one_bias_in = p->inverted ? 12 : 2;
     fg_module *conv = layer(p, kinds[kind]);
     const fg_tensor x = operand(p), weight = fg_module_tensor(conv, "weight");
-    const fg_tensor bias = one_in(p, 2) ? fg_module_tensor(conv, "bias") : FG_NONE;
-    add_value(p, one_in(p, 3) ? fg_forward(conv, x)
-                 : kind == 3  ? fg_linear(x, weight, bias)
-                              : fg_conv2d(x, weight, bias, FG_WINDOW(.padding = kind != 1, .groups = groups)));
+    const fg_tensor bias = one_in(p, one_bias_in) ? fg_module_tensor(conv, "bias") : FG_NONE;
+    add_value(p, one_in(p, one_bias_in + 1) ? fg_forward(conv, x)
+                 : kind == 3                ? fg_linear(x, weight, bias)
+                             : fg_conv2d(x, weight, bias, FG_WINDOW(.padding = kind != 1, .groups = groups)));
 }
 
 static void normalise(program *p) {
@@ -192,6 +194,10 @@ static void read_value(program *p) {
         see_number(p, fg_data(x, FG_F64, layout) == fg_data(fg_detach(x), FG_F64, layout));
 }
 
+static void read_statistics(program *p) {
+    see(p, fg_module_tensor(layer(p, "norm"), one_in(p, 2) ? "running_var" : "num_batches_tracked"));
+}
+
 static void keep(program *p) {
     p->kept[p->kept_count++] = fg_keep(any_value(p));
 }
@@ -273,12 +279,12 @@ static fg_tensor forward(fg_module *self, fg_tensor x, void *user) {
     (void)self;
     static void (*const ops[])(program *) = {convolve, normalise, activate, combine, gate, pool};
     static void (*const others[])(program *) = {
-        read_value, keep, hook, differentiate, overwrite, switch_something, write_through_pointer};
+        read_value, read_statistics, keep, hook, differentiate, overwrite, switch_something, write_through_pointer};
     program *p = user;
     add_value(p, fg_scale(x, 1));
-    int op = below(p, COUNT(ops));
+    int op = p->inverted ? 0 : below(p, COUNT(ops));
     for (int actions = 4 + below(p, MOST_ACTIONS - 4); actions > 0; actions--) {
-        if (one_in(p, 3)) {
+        if (one_in(p, p->inverted ? 5 : 3)) {
             others[below(p, COUNT(others))](p);
             continue;
         }
@@ -286,7 +292,10 @@ static fg_tensor forward(fg_module *self, fg_tensor x, void *user) {
         /* Mostly as in a network: by each op, those that usually follow it */
         static const int usual[][5] = {{1, 1, 1, 1, 5}, {2, 2, 3, 4, 5}, {0, 0, 0, 4, 5},
                                        {2, 2, 2, 2, 0}, {0, 0, 3, 3, 4}, {1, 1, 1, 0, 2}};
-        op = one_in(p, 4) ? below(p, COUNT(ops)) : usual[op][below(p, 5)];
+        if (p->inverted && !one_in(p, 8))
+            op = (op + 1) % 3;
+        else
+            op = one_in(p, 4) ? below(p, COUNT(ops)) : usual[op][below(p, 5)];
     }
     fg_set_recording(p->fg, true);
     return operand(p);
@@ -305,6 +314,7 @@ static void see_member(const char *path, fg_tensor x, fg_tensor_role role, void 
 static void count_fusions(const fg_node_info *node, void *user) {
     program *p = user;
     p->fused_nodes += node->fused;
+    p->expansions += strcmp(node->op, "conv2d_1x1_depthwise") == 0;
     p->undone_nodes += strcmp(node->op, "identity") == 0;
 }
 
@@ -312,7 +322,7 @@ static void count_fusions(const fg_node_info *node, void *user) {
 static fg_tensor run_once(const fg_tensor in[], void *user) {
     program *p = user;
     p->random = p->seed * UINT64_C(0x9E3779B97F4A7C15);
-    p->value_count = p->kept_count = p->sight_count = 0;
+    p->value_count = p->kept_count = p->sight_count = p->convolutions = 0;
     p->writes = one_in(p, 3);
     const fg_tensor x = one_in(p, 4) ? in[0] : fg_require_grad(fg_detach(in[0])), y = fg_forward(p->net, x);
     fg_walk_tape(p->fg, count_fusions, p);
@@ -392,7 +402,7 @@ static double *run(program *p, bool fused) {
 }
 
 typedef struct {
-    int compared, with_passes, fused, undone;
+    int compared, with_passes, fused, undone, expansions;
 } tally;
 
 static void expect_same_sights(const program *p, const double *fused, const double *unfused) {
@@ -411,8 +421,9 @@ static void expect_same_sights(const program *p, const double *fused, const doub
     }
 }
 
-static void compare(fg_context *fg, uint64_t seed, bool replayed, tally *count) {
-    program plain = {.seed = seed, .replayed = replayed, .no_passes = seed % 7 == 0, .fg = fg}, fused = plain;
+static void compare(fg_context *fg, uint64_t seed, program plain, tally *count) {
+    plain.seed = seed, plain.no_passes = seed % 7 == 0, plain.fg = fg;
+    program fused = plain;
     double *expected = run(&plain, false);
     if (!expected) { /* backward needs what it has overwritten; a fused node may not, so only forward is compared */
         expect_error(fg, FG_INVALID, "overwritten");
@@ -431,30 +442,42 @@ static void compare(fg_context *fg, uint64_t seed, bool replayed, tally *count) 
     count->with_passes += !fused.no_passes;
     count->fused += fused.fused_nodes > plain.fused_nodes;
     count->undone += fused.undone_nodes > 0;
+    count->expansions += fused.expansions > 0;
     free(expected);
     free(seen);
 }
 
-static void compare_many(const fg_context *beside, bool replayed, int sample) {
+static void compare_many(const fg_context *beside, const program *kind, int sample) {
     const char *setting = getenv("FG_TEST_PROGRAMS");
     const int programs = setting ? (int)strtol(setting, NULL, 10) : sample;
     fg_context *fg = open_beside(beside, FG_CONTEXT(.precision = FG_DOUBLE, .threads = 1));
     tally count = {0};
     for (int seed = 1; seed <= programs; seed++)
-        compare(fg, (uint64_t)seed, replayed, &count);
+        compare(fg, (uint64_t)seed, *kind, &count);
     if (setting)
-        fprintf(stderr, "%d programs: %d with backward passes, %d end with fusions, %d with fusions undone\n",
-                count.compared, count.with_passes, count.fused, count.undone);
+        fprintf(
+            stderr,
+            "%d programs: %d with backward passes, %d end with fusions, %d with fusions undone, %d with expansions\n",
+            count.compared, count.with_passes, count.fused, count.undone, count.expansions);
     cr_expect(count.with_passes > programs / 2 && count.fused > programs / 3 && count.undone > programs / 20);
+    cr_expect(!kind->inverted || count.expansions > programs / 20);
     close_context(fg);
 }
 
 DeviceSuite(programs);
 
 DeviceTest(programs, fused_equals_unfused) {
-    compare_many(fg, false, fg_is_cuda(fg) ? 100 : 600);
+    compare_many(fg, &(program){0}, fg_is_cuda(fg) ? 100 : 600);
 }
 
 DeviceTest(programs, fused_equals_unfused_in_a_replayed_step) {
-    compare_many(fg, true, 100);
+    compare_many(fg, &(program){.replayed = true}, 100);
+}
+
+/* At these sizes, only the reference kernels leave an expanded tensor unstored. */
+Test(programs, fused_equals_unfused_in_inverted_residuals) {
+    cr_assert_eq(setenv("FG_CPU_ISA", "reference", 1), 0);
+    fg_context *fg = open_device("cpu");
+    compare_many(fg, &(program){.inverted = true}, 600);
+    close_context(fg);
 }

@@ -116,10 +116,23 @@ def conv(c, x, weight, bias, norm):
     return moments(c, z) if c.has("measure") else z
 
 
+def measured(c, z):
+    return z + F.batch_norm(z, None, None, training=True, eps=1) if c.has("measure") else z
+
+
+def expanded(c, x, weight, rows):
+    e = F.conv2d(x.relu() if c.has("norm") else x, weight)
+    u = F.batch_norm(e, None, None, rows[:, 0].clone(), rows[:, 1].clone(), training=True, eps=1)
+    taps = rows[:, 2:].reshape(-1, 1, *c.pair("kernel", [1]))
+    return measured(c, F.conv2d(activate(c, u), taps, groups=len(rows), **c.window))
+
+
 def chain(c, x, y, gate, norm):
     mean, variance, weight, bias = norm
     plain, gate = Case("affine_act"), 1 if gate is None else gate
     u = x if mean is None else affine_act(plain, x, None, norm)
+    if c.has("expanded"):
+        return expanded(c, u, y, gate)
     if c.has("residual"):
         y = affine_act(plain, y, None, (bias, variance.sqrt(), mean, weight)) if c.has("shortcut") else y
         return activate(c, u * gate + y)
@@ -131,7 +144,7 @@ def chain(c, x, y, gate, norm):
         z = F.max_pool2d(v, *c.pool, c.pair("dilation", [1]), c.has("ceil"))
     if c.has("scaled"):
         return F.batch_norm(z, None, None, gate, training=True, eps=1)
-    return z + F.batch_norm(z, None, None, training=True, eps=1) if c.has("measure") else z
+    return measured(c, z)
 
 
 def dgmm(c, a, d):

@@ -99,8 +99,8 @@ const RULES = new Map(Object.entries({
 const NORM_INPUTS = ["x", "mean", "variance", "γ", "β"];
 const NORM = "norm(x) = γ · (x − mean) / √(variance + ε) + β";
 
-function activationOf(op) {
-  const name = op.settings.get("activation");
+function activationOf(op, setting = "activation") {
+  const name = op.settings.get(setting);
   return name && name !== "identity" ? name : "";
 }
 
@@ -109,12 +109,13 @@ const present = (...parts) => parts.filter(Boolean);
 
 const isConvolution = op =>
   op.builtin && ["conv2d", "conv2d_1x1", "conv2d_depthwise", "linear"].includes(op.name) && op.inputCount > 5;
+const isExpansion = op => op.builtin && op.name === "conv2d_1x1_depthwise";
 const isNormPass = op => op.builtin && ["affine_act", "norm_mean"].includes(op.name);
 const isFusedPool = op => op.builtin && op.name === "max_pool2d" && op.inputCount > 1;
 
 // Fusion treats the bias of the layer before as a norm whose mean is 0, and whose variance and γ are 1. The page shows
 // the bias alone. Before a gate or an NCReLU even the bias may be made up, as zeros, and then it shows nothing.
-for (const op of ops.filter(op => isConvolution(op) || isNormPass(op) || isFusedPool(op))) {
+for (const op of ops.filter(op => isConvolution(op) || isExpansion(op) || isNormPass(op) || isFusedPool(op))) {
   const isAll = (tensor, x) => tensor?.kind === "constant" && tensor.name === "constant" && tensor.value &&
                                (tensor.value.values || [tensor.value.low, tensor.value.high]).every(v => v === x);
   op.onlyBias = op.settings.get("epsilon") === "0" && [0, 1, 1].every((x, i) => isAll(op.inputs[1 + i], x));
@@ -139,6 +140,20 @@ function convolutionRule(op) {
               (norm ? `;  then back through ${present(gate && "the gate", activation, theNorm).join(", ")}` : ""),
     remarks: present(norm && !op.onlyBias && NORM, measures && MEASURING),
     parts: present(norm && applying, activation, gate && "mul (by the gate)", op.name,
+                   measures && "batch norm (measuring)"),
+  };
+}
+
+function expansionRule(op) {
+  const first = activationOf(op, "input_activation"), second = activationOf(op), measures = op.outputs.length > 1;
+  const [normed, applying, theNorm] = readingOf(op), norm = op.inputs[4] || op.onlyBias;
+  return {
+    inputs: [...NORM_INPUTS, "W", "e's γ", "e's β", "K"],
+    forward: `y = K im2col(${inside(second, "norm(e)")}), with e = W ${norm ? inside(first, normed) : "x"}`,
+    backward: `e is computed again;  then back through ${present(
+      "K", second, "e's norm and moments", "W", first, norm && theNorm).join(", ")}`,
+    remarks: present("e is never stored.", NORM, measures && MEASURING),
+    parts: present(norm && applying, first, "conv2d_1x1", "batch norm", second, "conv2d_depthwise",
                    measures && "batch norm (measuring)"),
   };
 }
@@ -189,6 +204,7 @@ const PARTS = new Map(Object.entries({
 // attributes "forward", "backward" and "fuses".
 function ruleOf(op) {
   if (isConvolution(op)) return convolutionRule(op);
+  if (isExpansion(op)) return expansionRule(op);
   if (isNormPass(op)) return normRule(op);
   if (isFusedPool(op)) return poolRule(op);
   const [inputs, forward, backward] = (op.builtin && RULES.get(op.name)) || [

@@ -25,6 +25,20 @@ static fg_measured measure_over_ranks(fg_tensor x, const fg_running_options *giv
     return x.context->moments_over_ranks(measure(x, NULL), &running);
 }
 
+/* FG_NONE unless the moments can wait for the norm's reader */
+static fg_tensor measure_later(fg_tensor x, const fg_norm_options *norm, const fg_running_options *given) {
+    if (!fgi_norm_may_wait(x) || norm->activation == FG_NCRELU)
+        return FG_NONE;
+    fg_tensor in[FGI_NORM_INPUTS] = {x};
+    fgi_norm_attrs attrs;
+    fg_running_options running;
+    if (!fgi_read_running(x.context, "batch_norm", given, fg_dtype_of(x), fg_shape_of(x), &running) ||
+        !fgi_read_unmeasured_norm("batch_norm", norm, in, &attrs))
+        return fgi_failed(x.context);
+    const fgi_request request = fgi_norm_request("batch_norm", in, &attrs);
+    return fgi_defer_unmeasured(&request, &running);
+}
+
 fg_tensor fgi_batch_norm(fg_tensor x, fg_norm_options norm, const fg_running_options *running, bool training) {
     fg_context *fg = x.context;
     const fg_scope scope = fg_scope_begin(fg);
@@ -34,6 +48,9 @@ fg_tensor fgi_batch_norm(fg_tensor x, fg_norm_options norm, const fg_running_opt
                     FGI_TEXT_OF(x));
         if (running) /* a wrong argument must be found before the statistics move */
             fgi_read_norm("batch_norm", &norm, (fg_tensor[FGI_NORM_INPUTS]){x}, &(fgi_norm_attrs){0});
+        const fg_tensor waiting = is_over_ranks(fg) ? FG_NONE : measure_later(x, &norm, running);
+        if (fgi_given(waiting))
+            return fg_scope_return(scope, waiting);
         const fg_measured z = is_over_ranks(fg) ? measure_over_ranks(x, running) : measure(x, running);
         x = z.z;
         norm.mean = z.mean;

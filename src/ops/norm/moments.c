@@ -38,13 +38,14 @@ bool fgi_read_running(fg_context *fg, const char *op, const fg_running_options *
     return fg->status == FG_OK;
 }
 
-fgi_moments fgi_moments_out(fg_node *node, fg_tensor out[], const fg_running_options *running) {
-    const fg_dtype wide = fgi_wide_type(fg_dtype_of(out[FGI_Z]));
-    const fg_shape vector = FG_SHAPE(fg_shape_of(out[FGI_Z]).dims[1]);
+fgi_moments fgi_new_moments(fg_context *fg, fg_dtype dtype, fg_shape z, fg_tensor out[],
+                            const fg_running_options *running) {
+    const fg_dtype wide = fgi_wide_type(dtype);
+    const fg_shape vector = FG_SHAPE(z.dims[1]);
     fgi_moments moments = {.momentum = running->momentum};
-    moments.mean = fgi_out(node->context, &out[FGI_MEAN], wide, vector, FG_ROW_MAJOR);
-    moments.variance = fgi_out(node->context, &out[FGI_VARIANCE], wide, vector, FG_ROW_MAJOR);
-    if (fg_numel(out[FGI_Z]) == 0) {
+    moments.mean = fgi_out(fg, &out[FGI_MEAN], wide, vector, FG_ROW_MAJOR);
+    moments.variance = fgi_out(fg, &out[FGI_VARIANCE], wide, vector, FG_ROW_MAJOR);
+    if (fgi_count(&z) == 0) {
         fgi_fill(fgi_peek(out[FGI_MEAN]), 0);
         fgi_fill(fgi_peek(out[FGI_VARIANCE]), 0);
     } else if (fgi_given(running->mean)) {
@@ -52,6 +53,12 @@ fgi_moments fgi_moments_out(fg_node *node, fg_tensor out[], const fg_running_opt
         moments.running_variance = fg_mutable_data(running->variance, wide, FG_ROW_MAJOR);
         moments.batches = fgi_write(fgi_peek(running->batches));
     }
+    return moments;
+}
+
+fgi_moments fgi_moments_out(fg_node *node, fg_tensor out[], const fg_running_options *running) {
+    const fgi_moments moments =
+        fgi_new_moments(node->context, fg_dtype_of(out[FGI_Z]), fg_shape_of(out[FGI_Z]), out, running);
     fg_save(node, FGI_SAVED_Z, out[FGI_Z]);
     fg_save(node, FGI_SAVED_MEAN, out[FGI_MEAN]);
     return moments;
@@ -78,20 +85,25 @@ fg_tensor fgi_per_channel(fg_tensor vector, int rank) {
     return fg_reshape(vector, (fg_shape){rank - 1, {-1, 1, 1, 1, 1, 1, 1, 1}});
 }
 
-/* (dz + (d_mean + 2 * d_variance * (z - mean)) / rows) * factor */
+/* dz + (d_mean + 2 * d_variance * (z - mean)) / rows */
+fg_tensor fgi_add_moments_gradients(fg_tensor z, fg_tensor mean, const fg_tensor grad[]) {
+    const int rank = fg_shape_of(z).rank;
+    const int64_t rows = values_per_channel(fg_shape_of(z));
+    const double share = rows > 0 ? 1 / (double)rows : 0; /* an infinity would make second derivatives NaN */
+    const fg_tensor centred = fg_sub(fgi_as_wide(z), fgi_per_channel(mean, rank));
+    const fg_tensor from_mean = fgi_per_channel(fg_scale(grad[FGI_MEAN], share), rank);
+    const fg_tensor slope = fgi_per_channel(fg_scale(grad[FGI_VARIANCE], 2 * share), rank);
+    const fg_tensor from_moments = fg_add(fg_mul(centred, slope), from_mean);
+    return fgi_given(grad[FGI_Z]) ? fg_add(fgi_as_wide(grad[FGI_Z]), from_moments) : from_moments;
+}
+
 fg_tensor fgi_compose_total_gradient(fg_node *node, const fg_tensor grad[]) {
     const fgi_output *z = &node->outputs[FGI_Z];
-    const int rank = z->shape.rank;
-    const int64_t rows = values_per_channel(z->shape);
-    const double share = rows > 0 ? 1 / (double)rows : 0; /* an infinity would make second derivatives NaN */
-    const fg_tensor centred =
-        fg_sub(fgi_as_wide(fg_saved(node, FGI_SAVED_Z)), fgi_per_channel(fg_saved(node, FGI_SAVED_MEAN), rank));
-    const fg_tensor from_mean = fgi_per_channel(fg_scale(gradient_or_zeros(node, grad, FGI_MEAN), share), rank);
-    const fg_tensor slope = fgi_per_channel(fg_scale(gradient_or_zeros(node, grad, FGI_VARIANCE), 2 * share), rank);
-    const fg_tensor from_moments = fg_add(fg_mul(centred, slope), from_mean);
-    const fg_tensor sum = fgi_given(grad[FGI_Z]) ? fg_add(fgi_as_wide(grad[FGI_Z]), from_moments) : from_moments;
+    const fg_tensor given[] = {grad[FGI_Z], gradient_or_zeros(node, grad, FGI_MEAN),
+                               gradient_or_zeros(node, grad, FGI_VARIANCE)};
+    const fg_tensor sum = fgi_add_moments_gradients(fg_saved(node, FGI_SAVED_Z), fg_saved(node, FGI_SAVED_MEAN), given);
     const fg_tensor factor = fgi_take_factor(node, grad);
-    return fgi_as(fgi_given(factor) ? fg_mul(sum, fgi_per_channel(factor, rank)) : sum, z->dtype);
+    return fgi_as(fgi_given(factor) ? fg_mul(sum, fgi_per_channel(factor, z->shape.rank)) : sum, z->dtype);
 }
 
 fg_measured fgi_return_measured(fg_scope scope, const fg_tensor out[]) {

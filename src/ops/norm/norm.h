@@ -22,6 +22,8 @@ typedef struct {
 
 /* Checks a caller's norm of in[FGI_X], and sets the other inputs from it. */
 bool fgi_read_norm(const char *op, const fg_norm_options *given, fg_tensor in[], fgi_norm_attrs *attrs);
+/* The same for one that is yet to get its mean and variance */
+bool fgi_read_unmeasured_norm(const char *op, const fg_norm_options *given, fg_tensor in[], fgi_norm_attrs *attrs);
 fgi_norm fgi_norm_of(const fg_tensor in[], const fgi_norm_attrs *attrs);
 int fgi_describe_norm(const void *attrs, fg_attribute out[]); /* of any attrs that start with fgi_norm_attrs */
 bool fgi_norm_needs_grad(const fg_node *node, int first);     /* x, or any of the vectors */
@@ -65,11 +67,14 @@ fgi_request fgi_norm_request(const char *name, const fg_tensor in[], const fgi_n
 /* Checks a caller's running statistics (or NULL) for a z of this type and shape. */
 bool fgi_read_running(fg_context *fg, const char *op, const fg_running_options *given, fg_dtype dtype, fg_shape z,
                       fg_running_options *running);
-/* Makes and saves the outputs beside out[FGI_Z]. */
+/* Makes out[FGI_MEAN] and out[FGI_VARIANCE] for such a z. The second does so for out[FGI_Z], and saves the outputs. */
+fgi_moments fgi_new_moments(fg_context *fg, fg_dtype dtype, fg_shape z, fg_tensor out[],
+                            const fg_running_options *running);
 fgi_moments fgi_moments_out(fg_node *node, fg_tensor out[], const fg_running_options *running);
 bool fgi_moments_have_grad(const fg_tensor grad[]);
 fgi_moments fgi_moments_gradients(fg_node *node, const fg_tensor grad[]);
-/* The whole gradient of z, through ops. */
+/* The whole gradient of z, through ops: in the wide type from both moments' gradients, and from whatever a node has. */
+fg_tensor fgi_add_moments_gradients(fg_tensor z, fg_tensor mean, const fg_tensor grad[]);
 fg_tensor fgi_compose_total_gradient(fg_node *node, const fg_tensor grad[]);
 /* Ends the scope, and returns the outputs in the outer one. */
 fg_measured fgi_return_measured(fg_scope scope, const fg_tensor out[]);

@@ -10,7 +10,7 @@ bool fgi_check_epsilon(fg_context *fg, const char *op, double epsilon) {
     return fg->status == FG_OK;
 }
 
-bool fgi_read_norm(const char *op, const fg_norm_options *given, fg_tensor in[], fgi_norm_attrs *attrs) {
+static bool read_norm(const char *op, const fg_norm_options *given, int first, fg_tensor in[], fgi_norm_attrs *attrs) {
     static const char *const names[] = {"x", "the norm's mean", "the norm's variance", "the norm's weight",
                                         "the norm's bias"};
     const fg_tensor x = in[FGI_X];
@@ -27,7 +27,7 @@ bool fgi_read_norm(const char *op, const fg_norm_options *given, fg_tensor in[],
     const fg_dtype wide = fgi_wide_type(fg_dtype_of(x));
     const int64_t channels = fg_shape_of(x).dims[1];
     const fg_tensor vectors[] = {x, norm.mean, norm.variance, norm.weight, norm.bias};
-    for (int i = FGI_NORM_MEAN; i < FGI_NORM_INPUTS; i++) {
+    for (int i = first; i < FGI_NORM_INPUTS; i++) {
         if (i >= FGI_NORM_WEIGHT && !fgi_given(vectors[i]))
             in[i] = fg_full(fg, wide, FG_SHAPE(channels), i == FGI_NORM_WEIGHT);
         else if (fgi_check_vector(fg, op, names[i], vectors[i], channels) &&
@@ -35,6 +35,14 @@ bool fgi_read_norm(const char *op, const fg_norm_options *given, fg_tensor in[],
             in[i] = fgi_as_wide(vectors[i]);
     }
     return fg->status == FG_OK;
+}
+
+bool fgi_read_norm(const char *op, const fg_norm_options *given, fg_tensor in[], fgi_norm_attrs *attrs) {
+    return read_norm(op, given, FGI_NORM_MEAN, in, attrs);
+}
+
+bool fgi_read_unmeasured_norm(const char *op, const fg_norm_options *given, fg_tensor in[], fgi_norm_attrs *attrs) {
+    return read_norm(op, given, FGI_NORM_WEIGHT, in, attrs);
 }
 
 fgi_norm fgi_norm_of(const fg_tensor in[], const fgi_norm_attrs *attrs) {

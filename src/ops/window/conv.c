@@ -1,6 +1,5 @@
 /* Convolution of every kind, as one node that can carry a half of batch norm on each side:
  *     z = conv(norm(x) * gate, weight) + bias,  and the moments of z */
-#include "kernels/conv.h"
 #include "conv.h"
 #include "ops/direct.h"
 #include "weights.h"
@@ -9,7 +8,7 @@
 enum { WEIGHT = FGI_NORM_INPUTS, BIAS, GATE, INPUTS };
 enum { SAVED_WEIGHT = FGI_FREE_SLOTS, SAVED_STASH, SAVED_ROUNDED, SAVED_GATE };
 
-static fgi_conv_args geometry(const fgi_bilinear *form) {
+fgi_conv_args fgi_conv_geometry(const fgi_bilinear *form) {
     return (fgi_conv_args){.dtype = form->dtypes[FGI_IMAGE],
                            .window = form->window,
                            .out_channels = form->shapes[FGI_WEIGHTS].dims[0],
@@ -17,7 +16,7 @@ static fgi_conv_args geometry(const fgi_bilinear *form) {
 }
 
 static void launch_partial(fg_context *fg, const fgi_bilinear *form, void *const factors[FGI_FACTORS], int which) {
-    fgi_conv_args args = geometry(form);
+    fgi_conv_args args = fgi_conv_geometry(form);
     args.x = which == FGI_IMAGE ? NULL : factors[FGI_IMAGE];
     args.weight = which == FGI_WEIGHTS ? NULL : factors[FGI_WEIGHTS];
     *(which == FGI_IMAGE ? &args.dx : which == FGI_WEIGHTS ? &args.d_weight : &args.z) = factors[which];
@@ -39,7 +38,7 @@ static fgi_norm norm_of(const fg_tensor in[], const fgi_conv_attrs *conv) {
 static void conv_forward(fg_node *node, const fg_tensor in[], fg_tensor out[], const void *attrs) {
     const fgi_conv_attrs *conv = attrs;
     fg_context *fg = node->context;
-    fgi_conv_args args = geometry(&conv->form);
+    fgi_conv_args args = fgi_conv_geometry(&conv->form);
     args.x = fgi_in(in[FGI_X], FG_CHANNELS_LAST);
     args.norm = norm_of(in, conv);
     const fg_tensor gate = node->input_count > GATE ? in[GATE] : FG_NONE;
@@ -108,7 +107,7 @@ static void conv_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad_
         return;
     }
 
-    fgi_conv_args args = geometry(&conv->form);
+    fgi_conv_args args = fgi_conv_geometry(&conv->form);
     const fg_tensor dz = fgi_as_channels_last(grad[FGI_Z], args.dtype);
     args.x = fgi_in(in[FGI_X], FG_CHANNELS_LAST);
     args.norm = norm_of(in, conv);
@@ -346,7 +345,7 @@ static void plain_backward(fg_node *node, const fg_tensor grad[], fg_tensor grad
         grad_in[FGI_IMAGE] = needs_dx ? fgi_partial(form, FGI_IMAGE, FG_NONE, weight, grad[0]) : FG_NONE;
         grad_in[FGI_WEIGHTS] = needs_d_weight ? fgi_partial(form, FGI_WEIGHTS, x, FG_NONE, grad[0]) : FG_NONE;
     } else {
-        fgi_conv_args args = geometry(form);
+        fgi_conv_args args = fgi_conv_geometry(form);
         args.x = fgi_in(x, FG_CHANNELS_LAST);
         args.weight = fgi_in(weight, FG_CHANNELS_LAST);
         args.dz = fgi_in(grad[0], FG_CHANNELS_LAST);

@@ -3,6 +3,7 @@
 #define FGI_OPS_CONV_H
 
 #include "bilinear.h"
+#include "kernels/conv.h"
 #include "ops/norm/norm.h"
 
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
 
 /* The three products of a convolution of x, for fgi_partial */
 fgi_bilinear fgi_conv_form(fg_tensor x, fg_shape weight, fgi_window window, int64_t groups);
+fgi_conv_args fgi_conv_geometry(const fgi_bilinear *form); /* with no pointers yet */
 /* input is x and its norm's vectors, which are FG_NONE if it has no norm. kernels/conv.h says which convolutions take a
  * gate. */
 fg_measured fgi_convolve(const fgi_conv_attrs *conv, const fg_tensor input[FGI_NORM_INPUTS], fg_tensor gate,
