@@ -84,7 +84,7 @@ def draw(groups: dict[str, list[Bar]], footnotes: list[str]) -> str:
 
 def write_chart(page: Path) -> None:
     top = page.read_text().partition(END)[0]
-    page.with_suffix(".svg").write_text(draw(read_table(top), re.findall(r"^[†‡].*", top, re.MULTILINE)))
+    page.with_suffix(".svg").write_text(draw(read_table(top), re.findall(r"^‡.*", top, re.MULTILINE)))
 
 
 if __name__ == "__main__":

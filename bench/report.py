@@ -14,7 +14,6 @@ BEGIN, END = "<!-- bench/run.py writes {} -->", "<!-- to here -->"
 Machines = dict[str, Any]
 # For stored rows that bench/run.py did not measure as it does now. Measuring a row again removes its mark.
 CAVEATS = {
-    "best": ("†", "Each side's best round, not its median."),
     "older": ("‡", "Measured with the first release (commit 02e13ec) or earlier; the kernels have changed since."),
 }
 

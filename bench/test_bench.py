@@ -70,7 +70,7 @@ class Benchmark(unittest.TestCase):
         def row(time: str, ours: list[float]) -> dict[str, Any]:
             return {"time": time, "figures": [asdict(Figure("models", "mobilenet", ours, [6], "PyTorch", aim=3))]}
 
-        rows = {"mobilenet": row("2025", [1]) | {"caveat": "best"}, "mobilenet:bf16": row("2026", [2, 3, 12])}
+        rows = {"mobilenet": row("2025", [1]) | {"caveat": "older"}, "mobilenet:bf16": row("2026", [2, 3, 12])}
         (bar,) = read_table(table_of({"host": {"device": "cpu", "rows": rows}}, "models") + "\n")["host"]
         self.assertEqual((bar.label, bar.ratios, bar.missed), ("mobilenet", [2, 0.5, 3], True))
 
