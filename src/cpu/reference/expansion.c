@@ -1,5 +1,5 @@
-/* What kernels/expansion.h computes, with e in scratch memory. Only the reference set runs it: a CPU's time for these
- * layers goes into arithmetic, and is the same for an image that stays in the cache as for one of a batch. */
+/* What kernels/expansion.h computes, with e in scratch memory. Only the reference set runs it: on a CPU these layers
+ * take as long for an image that stays in the cache as for one of a large batch. */
 #include "kernels/expansion.h"
 #include "cpu/kernels.h"
 
