@@ -2,10 +2,10 @@
  *
  *     with `residual`   activation(norm(x) * gate + y), and with `shortcut` y has a norm of its own
  *     with `scaled`     batch norm of the convolution of activation(norm(x)) with y; the gate is that norm's weight
- *     with `expanded`   the depthwise convolution of activation(batch norm(the 1x1 convolution of relu(norm(x)) with
- * y)). A row of the gate has a channel's weight and bias for that batch norm, and then its taps. else              v =
- * activation(norm(x)) * gate; then its mean with `pool`, its max pool with `maximum`, or else its convolution with y if
- * there is a `kernel`; plus batch norm of those two with `measure`
+ *     with `expanded`   e is the 1x1 convolution of relu(norm(x)) with y; then the depthwise convolution of
+ *                       activation(batch norm(e)). A row of the gate has that norm's weight and bias, and the taps.
+ *     else              v = activation(norm(x)) * gate; then its mean with `pool`, its max pool with `maximum`, or else
+ *                       its convolution with y if there is a `kernel`; plus batch norm of those two with `measure`
  *
  * The gate is in the place of the bias, and the case's y is its shape. With `twice` the result is the chain plus half
  * of a second one, so that x has two readers. */

@@ -188,19 +188,28 @@ static fgi_norm_attrs identity_norm(const fgi_call *ncrelu, fg_tensor in[FGI_NOR
     return (fgi_norm_attrs){.activation.kind = FG_NCRELU, .only_bias = true};
 }
 
-static fg_measured run_convolution(const fgi_chain *chain, const fg_running_options *measure) {
+/* A convolution, with the norm that it reads through, and measuring if `measure` is set */
+static fgi_conv_attrs conv_of(const fgi_chain *chain, const fg_running_options *measure) {
     const normed norm = norm_of(chain);
     fgi_conv_attrs conv = *(const fgi_conv_attrs *)chain->calls[0]->attrs;
+    conv.has_norm = chain->length > 1;
+    conv.norm = norm.attrs;
+    conv.measures = measure != NULL;
+    if (measure)
+        conv.running = *measure;
+    return conv;
+}
+
+static fg_measured run_convolution(const fgi_chain *chain, const fg_running_options *measure) {
+    const normed norm = norm_of(chain);
+    fgi_conv_attrs conv = conv_of(chain, measure);
     fg_tensor own[FGI_MOST_OPERANDS], input[FGI_MOST_OPERANDS] = {FG_NONE};
     fgi_operands_of(chain->calls[0], own);
     input[FGI_X] = own[0];
     if (norm.call)
         fgi_operands_of(norm.call, input);
-    conv.has_norm = chain->length > 1;
-    conv.norm = norm.call || !conv.has_norm ? norm.attrs : identity_norm(chain->calls[1], input);
-    conv.measures = measure != NULL;
-    if (measure)
-        conv.running = *measure;
+    else if (conv.has_norm)
+        conv.norm = identity_norm(chain->calls[1], input);
     return fgi_convolve(&conv, input, gate_of(&norm), own[1], own[2]);
 }
 
@@ -209,15 +218,6 @@ static bool has_bias(const fgi_chain *chain) {
 }
 
 /* ---- Two such convolutions, the norm between which has not measured the first one's result ---- */
-
-/* A convolution, with the norm that it reads through */
-static fgi_conv_attrs conv_of(const fgi_chain *chain) {
-    const normed norm = norm_of(chain);
-    fgi_conv_attrs conv = *(const fgi_conv_attrs *)chain->calls[0]->attrs;
-    conv.has_norm = norm.call != NULL;
-    conv.norm = norm.attrs;
-    return conv;
-}
 
 /* The calls from the last back to the nearest norm */
 static fgi_chain later_half(const fgi_chain *chain) {
@@ -238,7 +238,7 @@ bool fgi_may_start_expansion(fgi_call *call) {
     if (call->kind != FGI_CONV_OP || !is_1x1(call->attrs) || (call->recording && !fgi_requires_grad(call->operands[1])))
         return false;
     const fgi_chain chain = fgi_match(call);
-    const fgi_conv_attrs expand = conv_of(&chain);
+    const fgi_conv_attrs expand = conv_of(&chain, NULL);
     return is_plain(&chain) && fgi_fuses_expansion(call->context, &expand, NULL);
 }
 
@@ -246,12 +246,12 @@ static bool fits_expansion(const fgi_chain *chain) {
     const fgi_chain later = later_half(chain);
     fgi_call *first = chain->calls[later.length];
     const normed middle = norm_of(&later);
-    const fgi_conv_attrs depthwise = conv_of(&later);
+    const fgi_conv_attrs depthwise = conv_of(&later, NULL);
     if (depthwise.form.groups == 1 || !fgi_is_unmeasured(middle.call) || !is_plain(&later) ||
         !fgi_may_start_expansion(first))
         return false;
     const fgi_chain earlier = fgi_match(first);
-    const fgi_conv_attrs expand = conv_of(&earlier);
+    const fgi_conv_attrs expand = conv_of(&earlier, NULL);
     return fgi_fuses_expansion(first->context, &expand, &depthwise);
 }
 
@@ -259,11 +259,11 @@ static fg_measured run_expansion(const fgi_chain *chain, const fg_running_option
     const fgi_chain later = later_half(chain), earlier = fgi_match(chain->calls[later.length]);
     const fgi_call *middle = norm_of(&later).call, *first = earlier.calls[0], *input = norm_of(&earlier).call;
     fg_context *fg = first->context;
-    fg_tensor in[FGI_EXPANSION_INPUTS], own[FGI_MOST_OPERANDS];
+    fg_tensor in[FGI_EXPANSION_INPUTS] = {FG_NONE}, own[FGI_MOST_OPERANDS];
     fgi_operands_of(first, own);
-    fgi_operands_of(input ? input : first, in);
-    for (int i = FGI_NORM_MEAN; !input && i < FGI_NORM_INPUTS; i++)
-        in[i] = FG_NONE;
+    in[FGI_X] = own[0];
+    if (input)
+        fgi_operands_of(input, in);
     in[FGI_EXPAND_WEIGHT] = own[1];
     fgi_operands_so_far(middle, own);
     in[FGI_GAMMA] = own[FGI_NORM_WEIGHT];
@@ -273,11 +273,7 @@ static fg_measured run_expansion(const fgi_chain *chain, const fg_running_option
 
     const uint64_t first_node = fg->tape.nodes_made;
     const fgi_update_owed update = fgi_begin_update(middle);
-    fgi_expansion_attrs attrs = {conv_of(&earlier), conv_of(&later)};
-    attrs.expand.running = update.running;
-    attrs.depthwise.measures = measure != NULL;
-    if (measure)
-        attrs.depthwise.running = *measure;
+    const fgi_expansion_attrs attrs = {conv_of(&earlier, &update.running), conv_of(&later, measure)};
     const fg_measured z = fgi_expand_depthwise(&attrs, in);
     fgi_end_update(fg, &update);
     if (!(input ? earlier.calls[1]->result->will_require_grad : fgi_requires_grad(first->operands[0])))

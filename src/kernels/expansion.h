@@ -21,7 +21,7 @@ typedef struct {
 FGI_KERNEL(expansion_forward, fgi_expansion_args);
 FGI_KERNEL(expansion_backward, fgi_expansion_args);
 
-/* The kernels take only the cases in which they beat two convolutions. These say which, from the types, windows and
+/* Unlike other families, this one leaves most cases to others. These say which it takes, from the types, windows and
  * activations alone. With no groups in `depthwise`, they say whether any depthwise convolution could follow. */
 bool fgi_cpu_fuses_expansion(fgi_device *device, const fgi_expansion_args *args);
 bool fgi_cuda_fuses_expansion(fgi_device *device, const fgi_expansion_args *args);

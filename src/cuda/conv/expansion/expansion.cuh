@@ -26,7 +26,7 @@ FGI_DEVICE uint32_t pair_of(float first, float second) {
 }
 
 FGI_DEVICE Pack<float, 2> values_of(uint32_t pair) {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+    return widen(bit_cast<Pack<T, 2>>(pair));
 }
 
 FGI_DEVICE float rounded(float value) {

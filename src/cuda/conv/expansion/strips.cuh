@@ -15,6 +15,7 @@
 #define FGI_CUDA_EXPANSION_STRIPS_CUH
 
 #include "cuda/common/async_copy.cuh"
+#include "cuda/conv/hopper/roles.cuh"
 #include "expansion.cuh"
 
 namespace fgi::expansion {
@@ -84,11 +85,6 @@ struct CellTile {
     FGI_DEVICE uint4 by_lines() { return load_matrices<K_MAJOR>(address(threadIdx.x % 32 / 8)); }
     FGI_DEVICE uint4 by_channels() { return load_matrices<MN_MAJOR>(address(transposed_matrix())); }
 };
-
-/* A barrier of the whole block, which its warps reach in different branches */
-FGI_DEVICE void sync_block() {
-    asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
-}
 
 /* a, for a few steps. Each has `cells` cells, the first `halo` of them left of the strip. */
 template <int K, int halo>

@@ -12,6 +12,7 @@
  *
  * The first warpgroup has everything of the narrow side: the norm, dx and the Gram matrix. The others have d_weight. */
 #include "gram.h"
+#include "roles.cuh"
 #include "transposed.cuh"
 
 namespace fgi::transposed {
@@ -43,14 +44,9 @@ struct Tables {
 };
 static_assert(sizeof(Tables) == FGI_GRAM_TABLE_BYTES && FGI_GRAM_ROWS == side);
 
-/* A barrier of the whole block, which its warpgroups reach in different branches */
-FGI_DEVICE void sync_groups() {
-    asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
-}
-
 FGI_DEVICE void publish_tiles() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    sync_groups();
+    sync_block();
 }
 
 /* For up to N input channels. A block takes every gridDim.x-th tile. */
@@ -263,7 +259,7 @@ struct Gram {
             Group::await();
             fence_registers(da);
             fence_registers(gram);
-            sync_groups();
+            sync_block();
 
             /* 3. Pass da through its box, take it back through the norm, and store it. */
 #pragma unroll
@@ -284,12 +280,12 @@ struct Gram {
         }
 
         /* Hand the Gram matrix and sum(a) to the other warpgroups. */
-        sync_groups();
+        sync_block();
         store_small(gram[0]);
         put_sums(0, a_sums);
         put_sums(1, norm_sums.h);
         put_sums(2, norm_sums.hx);
-        sync_groups();
+        sync_block();
         if (threadIdx.x < N)
             tables.of_input[threadIdx.x] = total(0, 4);
         publish_tiles();
@@ -304,7 +300,7 @@ struct Gram {
         for (; tile < p.tiles; advance()) {
             arrival(stage).await(lap);
             if (p.norm.mean)
-                sync_groups();
+                sync_block();
             fence_registers(d_weight);
 #pragma unroll
             for (int i = 0; i < group_panels; i++)
@@ -313,7 +309,7 @@ struct Gram {
                         d_weight[i], dz_of(stage) + (first_panel + i) * Box::bytes, x_of(stage));
             Group::await();
             fence_registers(d_weight);
-            sync_groups();
+            sync_block();
             fetch(stage, p.stages);
         }
 

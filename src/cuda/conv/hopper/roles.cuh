@@ -38,5 +38,10 @@ FGI_DEVICE void show_to_tma_and_products() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+/* A barrier of the whole block, which its warps reach in different branches */
+FGI_DEVICE void sync_block() {
+    asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+}
+
 } // namespace fgi
 #endif
